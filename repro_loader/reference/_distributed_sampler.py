@@ -1,0 +1,51 @@
+"""The sampler for a fixed number of ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sized
+from typing import Any
+
+from ._arguments import TAILS, Tail, length, require_choice
+from ._sampler import ResumableSampler, Share, require_a_full_round, share_of
+
+
+class DistributedSampler(ResumableSampler):
+    """Deal one order out to the ranks in turn. Five unshuffled samples on three ranks::
+
+                 tail="pad"   tail="drop"   tail="exact"
+        rank 0      0 3           0             0 3
+        rank 1      1 4           1             1 4
+        rank 2      2 0           2             2
+
+    ``exact`` is for evaluation: its uneven ranks would hang a collective in each step. A shuffling sampler that
+    spans the process group takes rank 0's seed (see ``sync_random_seed``), so every rank must construct it.
+    """
+
+    _KIND = "DistributedSampler"
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int | None = 0,
+        *,
+        tail: Tail = "pad",
+    ) -> None:
+        self._size = length("dataset", dataset)
+        require_choice("tail", tail, TAILS)
+        self.tail = tail
+        super().__init__(num_replicas, rank, shuffle, seed)
+        require_a_full_round(self._size, self.num_replicas, tail)
+
+    def _share(self) -> Share:
+        total = share_of(self._size, self.num_replicas, self.rank, self.tail)
+        first = self._start * self.num_replicas + self.rank
+        return Share(self._size, first, self.num_replicas, max(total - self._start, 0))
+
+    def _settings(self) -> dict[str, Any]:
+        return {"size": self._size, "num_replicas": self.num_replicas, "tail": self.tail}
+
+    def _last_position(self) -> int:
+        return share_of(self._size, self.num_replicas, 0, self.tail)

@@ -1,0 +1,136 @@
+"""Loading, pinning and copying batches in a background thread."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import threading
+import traceback
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from ._arguments import epoch_number, integer, length, mismatch, require_iterable
+from ._epoch import forward_epoch
+from ._threads import Threads
+from ._transfer import Transfer
+
+T = TypeVar("T")
+
+
+class Prefetcher(Generic[T]):
+    """Keep up to ``depth`` batches of ``loader`` ready, pinned and (unless ``to_device=False``) on ``device``.
+
+    ``device`` defaults to the one that is current in the thread that creates the prefetcher. On CUDA, copies run
+    on a side stream and are safe to use on the consumer's current stream. With no accelerator, batches pass through
+    unchanged. An exception arrives after the batches that preceded it. Dropping the iterator stops the thread.
+    Attributes such as ``sampler`` and ``dataset`` are the loader's.
+
+    A loader without workers runs in the background thread, where it would race the trainer for the global
+    generators. Give a loader that draws from them at least one worker.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[T],
+        device: torch.device | str | int | None = None,
+        *,
+        depth: int = 2,
+        to_device: bool = True,
+    ) -> None:
+        require_iterable("loader", loader)
+        self.loader = loader
+        self.depth = integer("depth", depth, 1)
+        self.device = _resolve_device(device)
+        self.to_device = to_device
+        self._transfer = Transfer(self.device, to_device)
+        self._running: Threads | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass the epoch to the loader or, if it has no ``set_epoch``, to its sampler and dataset."""
+        epoch = epoch_number(epoch)
+        self._stop_earlier_iteration()
+        forward_epoch(self.loader, epoch)
+
+    def __len__(self) -> int:
+        return length("loader", self.loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "loader":
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_transfer": Transfer(self.device, self.to_device), "_running": None}
+
+    def __iter__(self) -> Iterator[T]:
+        self._stop_earlier_iteration()
+        # Starting a loader forks, and draws its seeds from the global generator: both belong in the caller's thread.
+        batches = iter(self.loader)
+        batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+        ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        room = threading.Semaphore(self.depth)
+        with Threads(stop=room.release) as threads:
+            self._running = threads
+            threads.start("repro-loader-prefetch", _fill, batches, self._transfer, ready, room, threads.stopping)
+            del batches
+            while not threads.stopping.is_set():
+                message = ready.get()
+                if message is None:
+                    return
+                if isinstance(message, BaseException):
+                    try:
+                        raise message
+                    finally:
+                        del message
+                room.release()
+                yield self._transfer.finish(*message)
+            raise RuntimeError("this iteration of the Prefetcher was ended by set_epoch or by a newer iteration")
+
+    def _stop_earlier_iteration(self) -> None:
+        # A loader with persistent workers has a single iterator, which two threads must not share.
+        if self._running is not None:
+            self._running.stop_and_join()
+            self._running = None
+
+
+def _fill(
+    batches: Iterator[Any],
+    transfer: Transfer,
+    ready: queue.SimpleQueue[Any],
+    room: threading.Semaphore,
+    stopping: threading.Event,
+) -> None:
+    try:
+        transfer.enter_thread()
+        while room.acquire() and not stopping.is_set():
+            try:
+                batch = next(batches)
+            except StopIteration:
+                break
+            ready.put(transfer.begin(batch))
+    except BaseException as error:
+        # Frames in the traceback would keep the loader's workers alive until a garbage collection.
+        traceback.clear_frames(error.__traceback__)
+        ready.put(error)
+    finally:
+        del batches
+        ready.put(None)
+
+
+def _resolve_device(device: torch.device | str | int | None) -> torch.device:
+    try:
+        chosen = None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(mismatch("device", device, "an available device")) from error
+    if chosen is not None and chosen.type == "cpu":
+        return chosen
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if chosen is None:
+        if accelerator is None:
+            return torch.device("cpu")
+        return torch.device(accelerator.type, torch.accelerator.current_device_index())
+    if accelerator is None or chosen.type != accelerator.type:
+        raise ValueError(mismatch("device", device, "an available device"))
+    return torch.device(chosen.type, torch.accelerator.current_device_index() if chosen.index is None else chosen.index)

@@ -1,0 +1,49 @@
+"""Background threads that end with the iteration that started them."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+# A thread that is blocked in the user's code cannot be interrupted. After this long it is left to end by itself.
+_JOIN_SECONDS = 5.0
+
+
+class Threads:
+    """A context manager that, on exit, sets ``stopping``, calls ``stop`` to wake its threads, and joins them."""
+
+    def __init__(self, stop: Callable[[], None]) -> None:
+        self.stopping = threading.Event()
+        self._stop = stop
+        self._threads: list[threading.Thread] = []
+        self._pid = os.getpid()
+
+    def start(self, name: str, target: Callable[..., None], *args: Any) -> None:
+        thread = threading.Thread(target=target, args=args, name=name, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def __enter__(self) -> Threads:
+        # A daemon thread that is still inside torch when the interpreter ends aborts the process.
+        atexit.register(self.stop_and_join)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        atexit.unregister(self.stop_and_join)
+        self.stop_and_join()
+
+    def stop_and_join(self) -> None:
+        # A forked child has none of the threads, and may have copied a lock that one of them held.
+        if os.getpid() != self._pid or self.stopping.is_set():
+            return
+        self.stopping.set()
+        self._stop()
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            # The garbage collector can finalise an abandoned iteration in any thread.
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
