@@ -1,0 +1,47 @@
+"""Four ranks with three workers each, all spawned, take turns at one resource and print their twelve intervals."""
+
+import itertools
+import multiprocessing
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from repro_loader.reference import LockedDataset
+
+RANKS, WORKERS = 4, 3
+
+
+class Tape(Dataset):
+    """Stands for a device that serves one reader at a time."""
+
+    def __len__(self):
+        return WORKERS
+
+    def __getitem__(self, index):
+        start = time.monotonic()
+        time.sleep(0.2)
+        return start, time.monotonic(), get_worker_info().id
+
+
+def run_rank(rank):
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    # Nothing is handed down from the parent: the name alone makes this one lock, as it would under torchrun.
+    dataset = LockedDataset(Tape(), "example-tape")
+    loader = DataLoader(dataset, batch_size=None, num_workers=WORKERS, multiprocessing_context="spawn")
+    return [(start, end, rank, worker) for start, end, worker in loader]
+
+
+def main():
+    with ProcessPoolExecutor(RANKS, multiprocessing.get_context("spawn")) as ranks:
+        intervals = sorted(itertools.chain.from_iterable(ranks.map(run_rank, range(RANKS))))
+    origin = intervals[0][0]
+    for start, end, rank, worker in intervals:
+        print(f"rank {rank} worker {worker}: {start - origin:6.3f} to {end - origin:6.3f} s")
+    overlaps = sum(later[0] < earlier[1] for earlier, later in itertools.pairwise(intervals))
+    print(f"{len(intervals)} intervals, {overlaps} overlapping")
+
+
+if __name__ == "__main__":
+    main()
