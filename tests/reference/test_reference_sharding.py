@@ -1,0 +1,47 @@
+import itertools
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from reference_helpers import samples
+from torch.utils.data import DataLoader
+
+from repro_loader.reference import DistributedSampler, ShardedStream
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(size=st.integers(0, 40), ranks=st.integers(1, 9), tail=st.sampled_from(["pad", "drop", "exact"]))
+def test_a_rank_gets_what_the_sampler_would_give_it(size, ranks, tail):
+    assume(tail != "drop" or size >= ranks)
+    for rank in range(ranks):
+        stream = ShardedStream(range(size), ranks, rank, tail=tail)
+        expected = list(DistributedSampler(range(size), ranks, rank, shuffle=False, tail=tail))
+        assert list(stream) == expected
+        assert len(stream) == len(expected)
+
+
+@pytest.mark.parametrize("tail", ["pad", "drop", "exact"])
+def test_batches_and_length_do_not_depend_on_the_worker_count(tail):
+    for rank in (0, 2):
+        stream = ShardedStream(range(43), 3, rank, tail=tail, batch_size=4)
+        loader = DataLoader(stream, 4, num_workers=3, collate_fn=list)
+        assert list(loader) == list(DataLoader(stream, 4, collate_fn=list))
+        assert len(loader) == 4
+
+
+def test_ranks_yield_equally_many_batches_whatever_the_batch_size():
+    loaders = [DataLoader(ShardedStream(range(17), 2, rank), 4, num_workers=2, collate_fn=list) for rank in range(2)]
+    first, second = map(list, loaders)
+    assert list(map(len, first)) == list(map(len, second))
+    assert sorted(samples(first + second)) == [0, *range(17)]
+
+
+def test_an_endless_stream_is_read_lazily():
+    assert list(itertools.islice(ShardedStream(itertools.count(), 3, 1, tail="drop"), 3)) == [1, 4, 7]
+
+
+def test_a_used_iterator_is_an_error_and_not_an_empty_epoch():
+    stream = ShardedStream(iter(range(4)), 2, 0)
+    assert list(stream) == [0, 2]
+    with pytest.raises(RuntimeError, match="an earlier pass has used"):
+        list(stream)
