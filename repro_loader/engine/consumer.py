@@ -1,0 +1,81 @@
+"""Stand where the training loop would: receive a rank's batches and record them."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import Any
+
+from repro_loader.engine.keys import ids_by_key, sampler_ids
+from repro_loader.probes import delays
+from repro_loader.probes.census import take_census
+from repro_loader.probes.context import emit, here
+from repro_loader.probes.fetches import note_overwrite, note_rank_draws
+from repro_loader.probes.generators import watch
+from repro_loader.trace.digest import Description, describe
+from repro_loader.trace.events import Batch, EpochEnd, EpochStart
+
+_SHOWN_BATCHES = 256
+# The first batches are kept for a few steps and digested again, which shows a buffer or a small ring being reused.
+_REREAD_BATCHES = 16
+_KEPT_BATCHES = 4
+_SCOUT_SECONDS = 5
+
+
+class Consumer:
+    def __init__(self, key: Any) -> None:
+        self._key = key
+        self.of_sampler = False
+        self.in_epoch = self.truncated = False
+        self.count = 0  # batches in this epoch, those before a resume included
+        self._first_batch_time = 0.0
+        self._kept: deque[tuple[Any, Description]] = deque(maxlen=_KEPT_BATCHES)
+
+    def prepare_epoch(self, epoch: int) -> None:
+        """Call this before `set_epoch`, whose draws belong to the new epoch."""
+        here.epoch, here.iterating = epoch, True
+        watch.begin_epoch()
+
+    def begin_epoch(self, declared: int | None = None, consumed: int = 0) -> None:
+        self.in_epoch, self.truncated, self.count = True, False, consumed
+        emit(EpochStart(here.epoch, declared))
+        delays.before_epoch()
+
+    @property
+    def full(self) -> bool:
+        scenario = here.scenario
+        # Several ranks must stop at the same batch, or a collective would be left waiting.
+        timed = scenario.experiment == "scout" and scenario.ranks == 1 and self.count >= 4
+        return self.count >= scenario.max_batches or (timed and time.monotonic() - self._first_batch_time > _SCOUT_SECONDS)
+
+    def take(self, batch: Any) -> None:
+        note_rank_draws(loading=not here.own_loop)
+        self._check_kept()
+        described = describe(batch, here.ignore, show=self.count < _SHOWN_BATCHES)
+        emit(Batch(here.epoch, described.digest, described.fields, described.shown, described.volume, self._ids(batch)))
+        if self.count < _REREAD_BATCHES and not self.of_sampler:
+            self._kept.append((batch, described))
+        else:
+            self._kept.clear()
+        if self.count == 0:
+            self._first_batch_time = time.monotonic()
+        delays.after_batch(self.count)
+        self.count += 1
+
+    def _ids(self, batch: Any) -> list[str] | None:
+        if self._key is not None:
+            return ids_by_key(self._key, batch)
+        return sampler_ids(batch) if self.of_sampler else None
+
+    def _check_kept(self) -> None:
+        for batch, described in self._kept:
+            note_overwrite("batch", batch, described)
+
+    def end_epoch(self, swept: list[list[int]] | None = None) -> None:
+        if self.in_epoch:
+            self.in_epoch = False
+            note_rank_draws(loading=not here.own_loop)
+            self._kept.clear()
+            emit(EpochEnd(here.epoch, self.truncated, swept))
+            if here.scenario.experiment == "leaks":
+                take_census("epoch")

@@ -1,0 +1,178 @@
+"""Take a pipeline through its epochs: the harness's loop for a factory, and its side of a user's own loop."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from repro_loader.engine.consumer import Consumer
+from repro_loader.engine.keys import sampler_ids
+from repro_loader.engine.legs import Leg
+from repro_loader.engine.pipeline import Pipeline
+from repro_loader.probes import loaders, torch_private
+from repro_loader.probes.context import emit, emit_once, heartbeat, here
+from repro_loader.probes.generators import watch
+from repro_loader.probes.indices import Resolver
+from repro_loader.scenario.scenario import Position
+from repro_loader.trace.events import EmptyPass, ResumeAware
+
+
+class _LegEnds(BaseException):
+    """Leaves the user's loop from inside `env.epochs()`."""
+
+
+class Driver:
+    """Runs one leg in one rank. `phase` says what the user's code is doing, for the report of a crash."""
+
+    def __init__(self, leg: Leg) -> None:
+        self._leg = leg
+        self.consumer = Consumer(None)
+        self.phase = "import"
+        self._ended_a_loader = False
+
+    def run(self, pipeline: Pipeline) -> None:
+        if pipeline.kind == "loop":
+            self._follow_loop(pipeline.batches)
+            return
+        self.consumer.of_sampler = pipeline.kind == "sampler"
+        here.plain_loader = type(pipeline.batches).__iter__ is DataLoader.__iter__
+        watch.discover({"pipeline": pipeline.batches})
+        for epoch in range(self._leg.start.epoch, 1 if pipeline.single_use else here.scenario.epochs):
+            if not self._run_epoch(pipeline, epoch):
+                break
+
+    # The harness's loop
+
+    def _run_epoch(self, pipeline: Pipeline, epoch: int) -> bool:
+        """Return whether there is any point in another epoch."""
+        leg, consumer = self._leg, self.consumer
+        resumed = leg.saved_at is not None and epoch == leg.start.epoch
+        self.phase = "iterate"
+        consumer.prepare_epoch(epoch)
+        self._set_epoch(pipeline)
+        if resumed:
+            self._restore(pipeline)
+        declared = loaders.declared_length(pipeline.batches)
+        consumer.begin_epoch(declared, leg.start.batch if resumed else 0)
+        iterator, items = self._run_pass(pipeline)
+        if resumed and leg.start != leg.saved_at and not consumer.count:
+            emit(EmptyPass())
+            self._set_epoch(pipeline)
+            iterator, items = self._run_pass(pipeline)
+        if leg.stop_at and leg.stop_at.epoch == epoch:
+            self.phase = "save"
+            leg.save(here.folder, here.rank, pipeline.stateful(), self._samples_in(pipeline, iterator, items))
+            return False
+        swept = self._sweep(pipeline, iterator, items, declared) if consumer.truncated else None
+        del iterator
+        consumer.end_epoch(swept)
+        # An endless stream has no second epoch, and a wrapper that was cut short may have left threads running.
+        can_restart = declared is not None and declared > consumer.count and pipeline.kind != "iterable"
+        return not consumer.truncated or can_restart
+
+    def _set_epoch(self, pipeline: Pipeline) -> None:
+        for part in pipeline.with_set_epoch():
+            part.set_epoch(here.epoch)
+
+    def _restore(self, pipeline: Pipeline) -> None:
+        self.phase = "restore"
+        self._leg.restore(here.folder, here.rank, pipeline.stateful())
+        self.phase = "iterate"
+        if self._leg.start != self._leg.saved_at:  # the state is the last epoch's, and a new one begins as any other
+            self._set_epoch(pipeline)
+
+    def _run_pass(self, pipeline: Pipeline) -> tuple[Iterator[Any], list[Any]]:
+        """Return the iterator, and for a sampler the items that were taken from it."""
+        iterator, items = iter(pipeline.batches), []
+        while self._leg.stop_at != (here.epoch, self.consumer.count):
+            try:
+                batch = next(iterator)
+            except StopIteration:
+                break
+            items.append(batch if self.consumer.of_sampler else None)
+            if self.consumer.full:
+                self.consumer.truncated = True
+                break
+            self.consumer.take(batch)
+        return iterator, items
+
+    def _samples_in(self, pipeline: Pipeline, iterator: Any, items: list[Any]) -> int:
+        if self.consumer.of_sampler:
+            return sum(len(sampler_ids(item)) for item in items)
+        if getattr(pipeline.batches, "batch_sampler", None) is None:
+            return len(items)
+        requested = list(itertools.islice(torch_private.requested_indices(iterator), len(items)))
+        return sum(map(len, requested)) if requested else len(items) * (getattr(pipeline.batches, "batch_size", 1) or 1)
+
+    def _sweep(self, pipeline: Pipeline, iterator: Any, items: list[Any], declared: int | None) -> Any:
+        """List all the indices of a large epoch without loading them."""
+        if not here.scenario.sweep or declared is None or declared <= self.consumer.count:
+            return None
+        if self.consumer.of_sampler:
+            resolver, requests = Resolver(None), itertools.chain(items, iterator)
+        elif here.plain_loader:
+            resolver, requests = Resolver(pipeline.batches.dataset), torch_private.requested_indices(iterator)
+        else:
+            return None
+        swept = []
+        for indices in requests:
+            swept.append(resolver.positions(indices))
+            heartbeat()
+            if None in swept[-1] or len(swept) > 4 * declared:  # no plain indices, or an endless sampler
+                return None
+        return swept or None
+
+    # The user's loop
+
+    def epochs(self) -> Iterator[int]:
+        for epoch in range(self._leg.start.epoch, here.scenario.epochs):
+            self._begin_own_epoch(epoch)
+            yield epoch
+            self.consumer.end_epoch()
+            if self._leg.stop_at and self._leg.stop_at.epoch == epoch:
+                raise _LegEnds
+            if self.consumer.truncated and not self._ended_a_loader:
+                return
+
+    def resume_at(self) -> Position | None:
+        emit_once(ResumeAware())
+        return self._leg.start if self._leg.saved_at else None
+
+    def loader_begins(self) -> None:
+        if not here.iterating:  # the loop does not use `env.epochs()`
+            self._begin_own_epoch(self._leg.start.epoch)
+
+    def wants_loader_to_end(self) -> bool:
+        # Once only: a loop that starts its loader again and again would otherwise spin for ever.
+        if self.consumer.full and not self.consumer.truncated:
+            self.consumer.truncated = self._ended_a_loader = True
+            return True
+        return False
+
+    def _begin_own_epoch(self, epoch: int) -> None:
+        self.phase = "iterate"
+        self.consumer.prepare_epoch(epoch)
+        self.consumer.begin_epoch(consumed=self._leg.start.batch if epoch == self._leg.start.epoch else 0)
+
+    def _follow_loop(self, loop: Any) -> None:
+        here.own_loop, loaders.own_loop = True, self
+        try:
+            for batch in loop:
+                self.loader_begins()
+                if self.consumer.full:
+                    self.consumer.truncated = True
+                    break
+                self.consumer.take(batch)
+                if self._leg.stop_at == (here.epoch, self.consumer.count):
+                    return
+        except _LegEnds:
+            return
+        except Exception:
+            if not self.consumer.truncated:  # otherwise the loop tripped over the early end that we gave it
+                raise
+        finally:
+            loaders.own_loop = None
+        self.consumer.end_epoch()

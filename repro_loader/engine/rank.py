@@ -1,0 +1,135 @@
+"""One rank: a process as `torchrun` would start it, which builds the pipeline and iterates it."""
+
+from __future__ import annotations
+
+import multiprocessing
+import multiprocessing.process
+import os
+import random
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from repro_loader.engine import pipeline
+from repro_loader.engine.consumer import Consumer
+from repro_loader.engine.drivers import Driver
+from repro_loader.engine.failures import failure_of
+from repro_loader.engine.job import Job
+from repro_loader.engine.legs import Leg
+from repro_loader.probes import generator_kinds, install
+from repro_loader.probes.census import take_census
+from repro_loader.probes.context import emit, here
+from repro_loader.probes.footprint import ImportWatch
+from repro_loader.probes.patching import Patches
+from repro_loader.probes.sections import marking_named_sections
+from repro_loader.probes.sources import watching_sources
+from repro_loader.scenario.env import Env
+from repro_loader.trace.events import Built, Devices, Failure, OutsideInput
+
+_REBUILDS = 3  # what outlives one loader may be a global pool; what grows with each is a leak
+
+
+@dataclass
+class Rank:
+    job: Job
+    leg: Leg
+    number: int
+    groups: tuple[int, ...]
+    port: int
+    shared: Any
+
+    def run(self) -> Failure | None:
+        driver = Driver(self.leg)
+        try:
+            self._become_rank()
+            with ExitStack() as probes:
+                scouting = here.scenario.experiment == "scout"
+                imports = probes.enter_context(ImportWatch()) if scouting else None
+                if here.scenario.experiment == "sources":
+                    probes.enter_context(watching_sources())
+                self._load_and_drive(driver)
+            if imports:
+                emit(imports.footprint())
+        except BaseException as error:  # `sys.exit` in the user's code is a crash like any other
+            emit(failure := failure_of(error, driver.phase))
+            return failure
+        return None
+
+    def _become_rank(self) -> None:
+        here.rank, here.rank_pid, here.scenario = self.number, os.getpid(), self.leg.scenario
+        install.offer_stacks(f"rank {self.number}")
+        process: Any = multiprocessing.current_process()
+        process.name, process._identity = "MainProcess", ()
+        vars(multiprocessing.process)["_parent_process"] = None
+        multiprocessing.set_start_method(here.scenario.start, force=True)
+        ranks = here.scenario.ranks
+        os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(self.number)))
+        os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(ranks)))
+        os.environ.update(GROUP_RANK="0", GROUP_WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(self.port))
+        os.environ.update(TORCHELASTIC_RUN_ID=here.folder.name, TORCHELASTIC_RESTART_COUNT="0")
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        # Workers use one thread, and a float sum depends on how it is split.
+        torch.set_num_threads(1)
+        # A fresh interpreter would seed these from the OS; a forked one has the server's states.
+        generators = generator_kinds.global_generators()
+        generators["numpy.random"].seed()
+        generators["torch"].seed()
+        gpus = torch.cuda.device_count()
+        simulate = gpus < ranks and (gpus > 0 or here.scenario.experiment == "devices")
+        here.devices = "simulated" if simulate else "real" if gpus else ""
+        backend = "cpu:gloo,cuda:nccl" if here.devices == "real" and dist.is_nccl_available() else "gloo"
+        store = dist.FileStore(str(here.folder / f"group-{self.leg.number}"), ranks)
+        dist.init_process_group(backend, store=store, rank=self.number, world_size=ranks)
+        sys.excepthook = sys.__excepthook__
+        # A loop that was written for `torchrun` joins the group itself.
+        install.active.enter_context(Patches()).wrap(dist, "init_process_group", _join_unless_joined)
+        install.install_devices()
+        if here.devices:
+            emit(Devices(simulate))
+
+    def _load_and_drive(self, driver: Driver) -> None:
+        generators = generator_kinds.global_generators()
+        before = {name: generator_kinds.fingerprint(generator) for name, generator in generators.items()}
+        target, key = self.job.load("target"), self.job.load("key")
+        install.active.enter_context(marking_named_sections())
+        for name, generator in generators.items():
+            if here.scenario.experiment == "sources" and generator_kinds.fingerprint(generator) != before[name]:
+                emit(OutsideInput(f"the state of {name} at import, before any seeding", ""))
+        counting = here.scenario.experiment == "leaks"
+        self._drive(target, key, driver)
+        if counting and pipeline.is_factory(target):
+            for _ in range(_REBUILDS):
+                take_census("discarded")
+                scenario, here.scenario, here.muted = here.scenario, here.scenario.but(epochs=1, experiment=None), True
+                self._drive(target, key, Driver(self.leg))
+                here.scenario, here.muted = scenario, False
+            take_census("discarded")
+
+    def _drive(self, target: Any, key: Any, driver: Driver) -> None:
+        scenario, data_rank = here.scenario, self.groups[self.number]
+        device = torch.device("cuda", self.number) if here.devices else torch.device("cpu")
+        place = (self.number, scenario.ranks, scenario.workers, scenario.start, scenario.seed, device)
+        env = Env(*place, data_rank, max(self.groups) + 1, self.shared, here.folder, driver)
+        driver.phase, driver.consumer, here.iterating = "build", Consumer(key), False
+        if scenario.seeding != "none":
+            seed = (scenario.seed + (data_rank if scenario.seeding == "per-rank" else 0)) % 2**32
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.manual_seed(seed)
+        # Device 0 is current already, and selecting it would cost a CUDA context.
+        if here.devices and self.number and not pipeline.is_loop(target):
+            torch.cuda.set_device(self.number)
+        built = pipeline.build(target, env, dict(scenario.params))
+        emit(Built(built.kind, built.adapted, bool(built.with_set_epoch()), built.state_author()))
+        driver.run(built)
+        driver.phase = "exit"
+
+
+def _join_unless_joined(original: Any, *args: Any, **kwargs: Any) -> None:
+    if not dist.is_initialized():
+        original(*args, **kwargs)

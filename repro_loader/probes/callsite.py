@@ -1,0 +1,70 @@
+"""Whose code a frame belongs to, and where in the user's code something happened."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, Literal
+
+Origin = Literal["harness", "python", "torch", "library", "user"]
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_HARNESS = tuple(os.path.join(_PACKAGE, name, "") for name in ("engine", "probes", "scenario", "trace"))
+_STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
+
+
+@functools.cache
+def origin(filename: str) -> Origin:
+    if filename.startswith(_HARNESS):
+        return "harness"
+    if filename.startswith(os.path.join(_PACKAGE, "")):  # reference pieces and examples are judged like user code
+        return "user"
+    parts = filename.split(os.sep)
+    for folder in ("site-packages", "dist-packages"):
+        if folder in parts[:-1]:
+            return "torch" if parts[parts.index(folder) + 1] == "torch" else "library"
+    return "python" if filename.startswith((_STDLIB, "<frozen")) else "user"
+
+
+def origin_of(value: Any) -> Origin:
+    """Return who wrote a module, a class or a function."""
+    name = value.__name__ if isinstance(value, type(sys)) else getattr(value, "__module__", None) or "builtins"
+    if name.partition(".")[0] in sys.stdlib_module_names:
+        return "python"
+    # A class that was carried by value may have no module here.
+    return origin(vars(sys.modules[name]).get("__file__") or "") if name in sys.modules else "user"
+
+
+def callers() -> Iterator[FrameType]:
+    """Yield the frames of this thread that are not the harness's, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if origin(frame.f_code.co_filename) != "harness":
+            yield frame
+        frame = frame.f_back
+
+
+def location(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def user_site() -> str:
+    """Return the innermost line of the user's code, or failing that of a library."""
+    library = ""
+    for frame in callers():
+        whose = origin(frame.f_code.co_filename)
+        if whose == "user" and not frame.f_code.co_filename.startswith("<"):
+            return location(frame)
+        if whose == "library" and not library:
+            library = location(frame)
+    return library
+
+
+def first_caller(*skipped_modules: str) -> FrameType | None:
+    """Return the innermost frame that lies outside the harness and outside these modules or packages."""
+    prefixes = tuple(f"{name}." for name in skipped_modules)
+    return next((f for f in callers() if not f"{f.f_globals.get('__name__')}.".startswith(prefixes)), None)

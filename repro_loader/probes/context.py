@@ -1,0 +1,82 @@
+"""What the probes of one process know about the run, and how they record events."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from repro_loader.probes.torch_private import worker_place
+from repro_loader.scenario.scenario import Scenario
+from repro_loader.trace.events import Event
+from repro_loader.trace.files import encode, event_file
+
+_HEARTBEAT_SECONDS = 0.1
+
+
+@dataclass
+class Context:
+    folder: Path = Path()
+    scenario: Scenario = field(default_factory=Scenario)
+    ignore: tuple[str, ...] = ()
+    sections: tuple[str, ...] = ()
+    devices: str = ""  # "real", "simulated", or "" where there are none
+    rank: int = 0
+    rank_pid: int = 0  # 0 in the leader, before there are ranks
+    epoch: int = 0
+    iterating: bool = False  # the pipeline is built and its first epoch has begun
+    own_loop: bool = False
+    plain_loader: bool = False  # nothing lies between the DataLoader and the harness
+    muted: bool = False
+
+    @property
+    def in_rank(self) -> bool:
+        return os.getpid() == self.rank_pid
+
+
+here = Context()
+
+
+class _Journal:
+    def __init__(self) -> None:
+        self._pid = self._descriptor = 0
+        self._beat = 0.0
+
+    def write(self, line: bytes) -> None:
+        if self._pid != os.getpid():
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+            self._descriptor = os.open(event_file(here.folder, os.getpid()), flags, 0o600)
+            self._pid = os.getpid()
+        # Unbuffered, because torch terminates slow workers and a hang ends in a kill.
+        while line:
+            line = line[os.write(self._descriptor, line) :]
+
+    def heartbeat(self) -> None:
+        if (now := time.monotonic()) - self._beat > _HEARTBEAT_SECONDS:
+            self._beat = now
+            self.write(b"\n")
+
+
+_journal = _Journal()
+heartbeat = _journal.heartbeat  # shows progress where there is no event to record
+
+
+def emit(event: Event) -> None:
+    if here.muted:
+        return heartbeat()
+    event.time, event.pid, event.thread = time.monotonic_ns(), os.getpid(), threading.current_thread().name
+    event.rank, event.worker = here.rank, worker_place()[0]
+    return _journal.write(encode(event))
+
+
+_emitted: set[tuple[int, str]] = set()
+
+
+def emit_once(event: Event) -> None:
+    """Record an event unless this thread has recorded an equal one."""
+    key = (threading.get_native_id(), repr(event))
+    if key not in _emitted:
+        _emitted.add(key)
+        emit(event)

@@ -1,0 +1,90 @@
+"""Record which device is in use whenever memory is pinned or a device is touched, be it real or simulated."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from repro_loader.probes import simulation
+from repro_loader.probes.callsite import user_site
+from repro_loader.probes.context import emit_once, here
+from repro_loader.probes.patching import Patches
+from repro_loader.probes.torch_private import worker_place
+from repro_loader.trace.events import DeviceUse, PinnedBatch
+from repro_loader.trace.fields import leaves
+
+PINS = "pins memory"
+
+
+def note_pinned_batch(batch: Any) -> None:
+    unpinned = [
+        path
+        for path, leaf in leaves(batch)
+        if isinstance(leaf, torch.Tensor)
+        and leaf.device.type == "cpu"
+        and leaf.layout == torch.strided
+        and leaf.numel()
+        and not path.endswith("batch_sizes")  # a PackedSequence keeps these on the CPU
+        and not (leaf.is_pinned() or simulation.place_of(leaf))
+    ]
+    emit_once(PinnedBatch(unpinned[:4], type(batch).__name__))
+
+
+@contextmanager
+def watching_devices() -> Iterator[None]:
+    visible_at_start = os.environ.get("CUDA_VISIBLE_DEVICES")
+    current_device = torch.cuda.current_device
+
+    def note(action: str, index: int = -1) -> None:
+        if worker_place()[0] is not None:  # asking for the current device would itself fail in a forked worker
+            emit_once(DeviceUse(action, -1, user_site()))
+            return
+        index = current_device() if index < 0 else index
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if visible and visible != visible_at_start:
+            names = [name.strip() for name in visible.split(",")]
+            index = int(names[index]) if index < len(names) and names[index].isdigit() else here.rank
+        emit_once(DeviceUse(action, index, user_site()))
+
+    def always(action: str, device_argument: int | None = None) -> Callable[..., Any]:
+        def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+            given = kwargs.get("device", args[device_argument:][:1] if device_argument is not None else None)
+            index = simulation.cuda_index(given[0] if isinstance(given, tuple) and given else given)
+            note(action, -1 if index is None else index)
+            return original(*args, **kwargs)
+
+        return call
+
+    def copy(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if (index := simulation.cuda_index(kwargs.get("device", args[0] if args else None))) is not None:
+            note("copies to the device", index)
+        return original(tensor, *args, **kwargs)
+
+    def create(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if (index := simulation.cuda_index(kwargs.get("device"))) is not None:
+            note("allocates on the device", index)
+        elif kwargs.get("pin_memory"):
+            note(PINS)
+        return original(*args, **kwargs)
+
+    def in_workers(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if worker_place()[0] is not None:
+            note("selects a device")
+        return original(*args, **kwargs)
+
+    with Patches() as patches:
+        patches.wrap(torch.Tensor, "pin_memory", always(PINS))
+        patches.wrap(torch.Tensor, "cuda", always("copies to the device", 1))
+        patches.wrap(torch.Tensor, "to", copy)
+        patches.wrap(torch.cuda, "synchronize", always("synchronizes", 0))
+        if here.devices == "simulated":  # the real class is also called to wrap streams that exist already
+            patches.wrap_class(torch.cuda, "Stream", always("makes a stream", 0))
+        patches.wrap(torch.cuda, "set_device", in_workers)
+        patches.wrap(torch.cuda, "current_device", in_workers)
+        for name in simulation.FACTORIES:
+            patches.wrap(torch, name, create)
+        yield

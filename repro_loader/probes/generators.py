@@ -1,0 +1,182 @@
+"""Keep track of the random generators in this process and of their draws."""
+
+from __future__ import annotations
+
+import copy
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from repro_loader.probes import generator_kinds as kinds
+from repro_loader.probes.context import emit_once, here
+from repro_loader.probes.reach import reachable
+from repro_loader.trace.events import Draw, Reseed
+
+_MAX_WATCHED = 64
+# Reading the states costs about 0.1 ms, so each reader does so for the start of an epoch only.
+_LOOKS_PER_EPOCH = 160
+
+
+@dataclass
+class _Watched:
+    generator: Any
+    name: str
+    global_name: str = ""
+    fingerprint: str = ""
+    torch_seed: int | None = None
+    fresh: bool = False
+    nudged: bool = False
+    # For a global generator: its torch seed at the last look, and what each seeding since then replaced.
+    settled_seed: int | None = None
+    replaced: list[tuple[str, str, str]] = field(default_factory=list)  # name, fingerprint, the seeding's site
+
+    def sync(self) -> None:
+        self.fingerprint, self.torch_seed = kinds.fingerprint(self.generator), kinds.torch_seed(self.generator)
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._globals = {
+            id(generator): _Watched(generator, f"global {name}", name)
+            for name, generator in kinds.global_generators().items()
+        }
+        self._others: dict[int, _Watched] = {}
+        self._draws: list[Draw] = []
+        self._looks_left = _LOOKS_PER_EPOCH
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    @property
+    def active(self) -> bool:
+        return self._looks_left > 0
+
+    def _all(self) -> list[_Watched]:
+        return [*self._globals.values(), *self._others.values()]
+
+    def _find(self, generator: Any) -> _Watched | None:
+        return self._globals.get(id(generator)) or self._others.get(id(generator))
+
+    def discover(self, roots: Mapping[str, Any]) -> None:
+        """Watch the generators within reach whose making was not seen, such as unpickled ones."""
+        for path, value in reachable(roots):
+            if (kind := kinds.kind_of(value)) and not self._find(value):
+                self.seeded(value, f"{kind} in {path}")
+
+    def before_seeding(self, generator: Any) -> None:
+        with self._lock:
+            if self.active and here.iterating and (watched := self._find(generator)):
+                self._note_draw(watched)
+
+    def seeded(self, generator: Any, name: str, trainer_site: str = "") -> None:
+        """Note that a generator was made or seeded. `trainer_site` is set where loading did so in the rank."""
+        with self._lock:
+            watched = self._find(generator)
+            if watched is None:
+                if len(self._others) >= _MAX_WATCHED:
+                    del self._others[next(iter(self._others))]
+                watched = self._others[id(generator)] = _Watched(generator, name)
+            if watched.global_name and self.active:
+                watched.replaced = [*watched.replaced, (watched.name, watched.fingerprint, trainer_site)]
+            watched.name, watched.fresh, watched.nudged = name, True, False
+            if here.iterating:
+                self._nudge_early(watched)
+                if self.active:
+                    watched.sync()
+
+    def restored(self, generator: Any) -> None:
+        with self._lock:
+            if self.active and here.iterating and (watched := self._find(generator)):
+                watched.sync()
+                if watched.replaced:
+                    watched.name, watched.fresh = watched.replaced[0][0], False
+                    watched.replaced = []
+
+    def begin_epoch(self) -> None:
+        """Forget what was drawn so far, and look closely again."""
+        with self._lock:
+            self._looks_left = _LOOKS_PER_EPOCH
+            self._draws.clear()
+            for watched in self._all():
+                self._nudge_early(watched)
+                watched.sync()
+                watched.fresh, watched.settled_seed = False, watched.torch_seed
+                watched.replaced = []
+
+    def look(self, step: int | None = None, *, loading: bool = True) -> list[Draw]:
+        """Return the draws since the last look."""
+        if not self.active or not here.iterating:
+            return []
+        with self._lock:
+            self._looks_left -= 1
+            for watched in self._all():
+                self._note_draw(watched)
+                if watched.global_name:
+                    self._note_reseeding(watched, loading)
+                elif sys.getrefcount(watched.generator) <= 2:  # NumPy's generators take no weak references
+                    del self._others[id(watched.generator)]
+                watched.fresh = False
+            draws, self._draws = self._draws, []
+            if loading and here.scenario.experiment == "late-nudge":
+                self._nudge_late({draw.generator for draw in draws})
+            return [draw._replace(step=step) for draw in draws]
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Undo whatever the block draws."""
+        with self._lock:
+            saved = [(watched, copy.copy(watched), kinds.save(watched.generator)) for watched in self._all()]
+            draws = self._draws[:]
+        try:
+            yield
+        finally:
+            with self._lock:
+                for watched, before, state in saved:
+                    kinds.restore(watched.generator, state)
+                    vars(watched).update(vars(before))
+                self._draws = draws
+
+    def _note_draw(self, watched: _Watched) -> None:
+        start, seed = watched.fingerprint, watched.torch_seed
+        watched.sync()
+        if watched.torch_seed is not None and watched.torch_seed != seed:
+            start, watched.fresh = kinds.fingerprint_of_torch_seed(watched.torch_seed), True
+        if start and watched.fingerprint != start:
+            self._draws.append(Draw(watched.name, start, watched.fresh))
+            watched.fresh = False
+
+    def _note_reseeding(self, watched: _Watched, loading: bool) -> None:
+        sites = [site for _, _, site in watched.replaced if site]
+        put_back = watched.replaced and watched.fingerprint == watched.replaced[0][1]
+        unhooked = loading and here.in_rank and not watched.replaced and watched.torch_seed != watched.settled_seed
+        if (sites and not put_back) or unhooked:
+            emit_once(Reseed(watched.global_name, sites[0] if sites else ""))
+        if put_back:
+            watched.name = watched.replaced[0][0]
+        watched.replaced = []
+        watched.settled_seed = watched.torch_seed
+
+    def _nudge_early(self, watched: _Watched) -> None:
+        if here.scenario.experiment == "nudge":
+            self._nudge(watched)
+
+    def _nudge_late(self, drawn: set[str]) -> None:
+        for watched in self._all():
+            if watched.name in drawn:
+                self._nudge(watched)
+                watched.sync()
+
+    def _nudge(self, watched: _Watched) -> None:
+        if not watched.nudged and here.scenario.generator in (watched.name, "*"):
+            watched.nudged = True
+            kinds.nudge(watched.generator)
+
+
+watch = Watch()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=watch.after_fork)

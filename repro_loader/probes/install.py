@@ -1,0 +1,93 @@
+"""Switch the probes on in a process and in every process that it starts."""
+
+from __future__ import annotations
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import warnings
+from contextlib import ExitStack
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from repro_loader.probes import delays, torch_private
+from repro_loader.probes.census import watching_segments
+from repro_loader.probes.context import Context, emit_once, here
+from repro_loader.probes.devices import watching_devices
+from repro_loader.probes.fetches import watching_fetches
+from repro_loader.probes.footprint import watching_side_effects
+from repro_loader.probes.listings import reversing_listings
+from repro_loader.probes.loaders import watching_loaders
+from repro_loader.probes.locks import watching_locks
+from repro_loader.probes.patching import Patches
+from repro_loader.probes.sections import marking_named_sections, watching_sections
+from repro_loader.probes.seeding import watching_seeds
+from repro_loader.probes.simulation import simulating_devices
+from repro_loader.trace.events import Unobservable
+
+STACK_SIGNAL = getattr(signal, "SIGUSR2", None)
+STACKS = "stacks-"  # followed by a pid; the file's first line says whose it is
+
+# A run's processes are thrown away with it, so their probes stay on.
+active = ExitStack()
+
+
+def install(context: Context) -> None:
+    vars(here).update(vars(context))
+    # The worker count is the harness's choice, and so is the lack of a device.
+    warnings.filterwarnings("ignore", "This DataLoader will create|'pin_memory' argument is set as true")
+    probes = [watching_side_effects(), watching_seeds(), watching_locks(), watching_sections(), watching_segments()]
+    if hook := torch_private.missing_hook():
+        emit_once(Unobservable(f"this version of torch has no {hook}"))
+    else:
+        probes += [watching_loaders(), watching_fetches()]
+    if here.scenario.experiment == "listings":
+        probes.append(reversing_listings())
+    for probe in probes:
+        active.enter_context(probe)
+    active.enter_context(Patches()).wrap(BaseProcess, "_bootstrap", _start_process)
+    inherit("repro_loader.probes", _Reinstall())
+
+
+def install_devices() -> None:
+    if here.devices == "simulated":
+        active.enter_context(simulating_devices(here.scenario.ranks))
+    if here.devices:
+        active.enter_context(watching_devices())
+
+
+def inherit(name: str, value: object) -> None:
+    """Have every spawned descendant unpickle `value` before its target and arguments."""
+    multiprocessing.current_process()._config[name] = value  # type: ignore[attr-defined]
+
+
+def offer_stacks(who: str) -> None:
+    """Let the supervisor ask for this process's stacks, even while it is stuck outside Python."""
+    if STACK_SIGNAL:
+        descriptor = os.open(here.folder / f"{STACKS}{os.getpid()}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.register(STACK_SIGNAL, descriptor, all_threads=True)
+        faulthandler.enable(descriptor)
+        os.write(descriptor, f"{who}\n".encode())
+
+
+class _Reinstall:
+    """Patches are inherited only under fork. Unpickling this object installs them again."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reinstall, (here,)
+
+
+def _reinstall(context: Context) -> _Reinstall:
+    install(context)
+    install_devices()
+    active.enter_context(marking_named_sections())
+    return _Reinstall()
+
+
+def _start_process(original: Any, process: Any, *args: Any, **kwargs: Any) -> Any:
+    if here.rank_pid:
+        of_loader = getattr(process._target, "__name__", "") == "_worker_loop"
+        offer_stacks(f"{'a worker' if of_loader else process.name} of rank {here.rank}")
+        delays.process_started(process._identity[-1] - 1 if process._identity else 0, of_loader)
+    return original(process, *args, **kwargs)

@@ -1,0 +1,56 @@
+"""List directories in another order, as another file system would. For the `listings` experiment."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from repro_loader.probes.callsite import first_caller, user_site
+from repro_loader.probes.context import emit_once
+from repro_loader.probes.patching import Patches
+from repro_loader.trace.events import OutsideInput
+
+
+class _Entries:
+    """Stands in for the iterator of `os.scandir`."""
+
+    def __init__(self, entries: list[Any]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> _Entries:
+        return self
+
+    __enter__ = __iter__
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def close(self, *exception: object) -> None:
+        self._entries = iter(())
+
+    __exit__ = close
+
+
+def _reversed(entries: list[Any]) -> list[Any]:
+    if len(entries) > 1 and (frame := first_caller()) and "psutil" not in frame.f_code.co_filename:
+        emit_once(OutsideInput("directory order", user_site()))
+    return entries[::-1]
+
+
+def _scandir(original: Any, *args: Any, **kwargs: Any) -> _Entries:
+    with original(*args, **kwargs) as entries:
+        return _Entries(_reversed(list(entries)))
+
+
+@contextmanager
+def reversing_listings() -> Iterator[None]:
+    with Patches() as patches:
+        patches.wrap(os, "listdir", lambda original, *args, **kwargs: _reversed(original(*args, **kwargs)))
+        patches.wrap(os, "scandir", _scandir)
+        # From Python 3.13, `Path.glob` goes through a reference that was bound at import.
+        if globber := getattr(glob, "_StringGlobber", None):
+            patches.set(globber, "scandir", staticmethod(os.scandir))
+        yield

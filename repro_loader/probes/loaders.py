@@ -1,0 +1,109 @@
+"""Watch each pass of each DataLoader, in the process that iterates it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from repro_loader.probes import devices, handles, pickling, torch_private
+from repro_loader.probes.context import emit, emit_once, here
+from repro_loader.probes.fetches import is_fetching
+from repro_loader.probes.generators import watch
+from repro_loader.probes.indices import Resolver
+from repro_loader.probes.patching import Patches
+from repro_loader.trace.digest import describe
+from repro_loader.trace.events import Loader, LoaderEnd, Yielded
+
+
+class OwnLoop(Protocol):
+    """The harness's side of a loop that the user wrote."""
+
+    def loader_begins(self) -> None: ...
+    def wants_loader_to_end(self) -> bool: ...
+
+
+own_loop: OwnLoop | None = None
+
+_explored: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def declared_length(sized: Any) -> int | None:
+    """Return `len(sized)`, or None if it has none. Whatever `__len__` draws is undone."""
+    with watch.rewound():
+        try:
+            return torch_private.quiet_length(sized)
+        except Exception:  # classes decline with TypeError, NotImplementedError, RuntimeError and more
+            return None
+
+
+def _describe(loader: DataLoader[Any]) -> Loader:
+    stream = isinstance(loader.dataset, IterableDataset)
+    size = declared_length(loader.dataset)
+    resolver = None if stream or size is None else Resolver(loader.dataset)
+    batcher = loader.batch_sampler
+    batch_size = loader.batch_size or getattr(batcher, "batch_size", None)
+    return Loader(
+        dataset=id(loader.dataset),
+        stream=stream,
+        workers=loader.num_workers,
+        start=torch_private.start_method(loader),
+        batch_size=batch_size if isinstance(batch_size, int) else None,
+        drop_last=bool(loader.drop_last or getattr(batcher, "drop_last", False)),
+        pins=bool(loader.pin_memory),
+        in_order=bool(getattr(loader, "in_order", True)),
+        size=size,
+        parts=resolver.parts() if resolver else [],
+        members=resolver.members() if resolver else [],
+    )
+
+
+class _Pass:
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._pins = loader.pin_memory and here.devices
+        self._batches = 0
+        self._declared = None
+        if own_loop:
+            own_loop.loader_begins()
+            self._declared = declared_length(loader)
+        described = _describe(loader)
+        emit(described)
+        sent = {"dataset": loader.dataset, "collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn}
+        if _explored.get(id(loader)) is not loader:
+            _explored[id(loader)] = loader
+            watch.discover({**sent, "loader": loader})
+        if loader.num_workers:
+            pickling.before_workers_start(sent, loader.multiprocessing_context is not None and described.start)
+            handles.before_workers_start(sent, described.start)
+
+    def __call__(self, advance: Callable[[], Any]) -> Any:
+        if own_loop and own_loop.wants_loader_to_end():
+            raise StopIteration
+        try:
+            batch = advance()
+        except StopIteration:
+            if self._declared is not None:
+                emit_once(LoaderEnd(self._declared, self._batches))
+            raise
+        self._batches += 1
+        if here.iterating and not here.plain_loader:
+            emit(Yielded(describe(batch, here.ignore).digest))
+        if self._pins:
+            devices.note_pinned_batch(batch)
+        return batch
+
+
+def _begin(loader: DataLoader[Any]) -> Callable[[Callable[[], Any]], Any]:
+    return (lambda advance: advance()) if is_fetching() else _Pass(loader)
+
+
+@contextmanager
+def watching_loaders() -> Iterator[None]:
+    with Patches() as patches:
+        torch_private.hook_passes(patches, _begin)
+        if here.scenario.sweep or here.scenario.resume:
+            torch_private.hook_indices(patches)
+        yield

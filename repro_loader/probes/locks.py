@@ -1,0 +1,186 @@
+"""Observe which locks each thread holds: those of `multiprocessing`, `threading` and `filelock`, and `flock`."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing import managers, synchronize
+from typing import Any
+
+from repro_loader.probes.callsite import first_caller, origin, user_site
+from repro_loader.probes.context import emit_once, here
+from repro_loader.probes.patching import Patches
+from repro_loader.trace.events import LockUse, LockWait
+
+RUN_WIDE = ("file:", "leader:")  # identities that every process of a run can share
+
+_held: dict[int, list[tuple[LockUse, Callable[[], bool]]]] = {}
+_serial = itertools.count()
+
+
+def held() -> list[LockUse]:
+    """Return the locks that this thread holds."""
+    mine = _held.get(threading.get_native_id(), [])
+    mine[:] = [(lock, still_held) for lock, still_held in mine if still_held()]
+    return list(dict.fromkeys(lock for lock, _ in mine))
+
+
+def _acquire(lock: LockUse, take: Callable[[], Any], waits: bool, still_held: Callable[[], bool] = lambda: True) -> Any:
+    # Recorded before the wait, so that a real deadlock shows its last step too. A mere try cannot deadlock.
+    if waits and (others := held()) and lock not in others:
+        emit_once(LockWait(lock, others, user_site()))
+    taken = take()
+    if taken is not False:
+        _held.setdefault(threading.get_native_id(), []).append((lock, still_held))
+    return taken
+
+
+def _release(identity: str) -> None:
+    # Any thread may release a plain lock.
+    for locks in (_held.get(threading.get_native_id(), []), *_held.values()):
+        for entry in reversed(locks):
+            if entry[0].identity == identity:
+                return locks.remove(entry)
+    return None
+
+
+def _waits(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return bool(args[0] if args else kwargs.get("block", kwargs.get("blocking", True)))
+
+
+def _asked_by_user_code() -> bool:
+    frame = first_caller("contextlib", "multiprocessing.sharedctypes")
+    return frame is not None and origin(frame.f_code.co_filename) in ("user", "library")
+
+
+# multiprocessing
+
+
+def _make_semlock(original: Any, lock: Any, kind: int, value: int, *args: Any, **kwargs: Any) -> None:
+    original(lock, kind, value, *args, **kwargs)
+    if value == 1:  # a semaphore with any other value is a signal or a quota
+        identity = lock._semlock.name or f"{os.getpid()}-{next(_serial)}"
+        name = f"multiprocessing.{type(lock).__name__} made at {user_site()}"
+        lock._observed = LockUse(identity if here.rank_pid else f"leader:{identity}", name)
+
+
+def _semlock_use(lock: Any) -> LockUse | None:
+    if hasattr(lock, "_observed") or not isinstance(lock, (synchronize.Lock, synchronize.RLock)):
+        return getattr(lock, "_observed", None)
+    return LockUse(lock._semlock.name or "", f"multiprocessing.{type(lock).__name__}")  # type: ignore[union-attr]
+
+
+def _acquire_semlock(lock: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _asked_by_user_code() or (use := _semlock_use(lock)) is None:
+        return lock._semlock.acquire(*args, **kwargs)
+    return _acquire(use, lambda: lock._semlock.acquire(*args, **kwargs), _waits(args, kwargs))
+
+
+def _release_semlock(lock: Any, *exception: object) -> None:
+    if _held and (use := _semlock_use(lock)):
+        _release(use.identity)
+    lock._semlock.release()
+
+
+def _call_manager(original: Any, proxy: Any, method: str, args: Any = (), kwds: Any = None) -> Any:
+    if "Lock" not in proxy._token.typeid:
+        return original(proxy, method, args, kwds or {})
+    use = LockUse(f"{proxy._token.address}-{proxy._token.id}", "a Manager's lock")
+    if method == "acquire":
+        return _acquire(use, lambda: original(proxy, method, args, kwds or {}), _waits(args, {}))
+    if method == "release":
+        _release(use.identity)
+    return original(proxy, method, args, kwds or {})
+
+
+# threading
+
+
+class _ThreadLock:
+    """A lock of `threading` that user code made. The real ones cannot be hooked."""
+
+    __slots__ = ("__weakref__", "_name", "_real")
+
+    def __init__(self, real: Any) -> None:
+        self._real, self._name = real, f"threading lock made at {user_site()}"
+
+    def _use(self) -> LockUse:
+        return LockUse(f"thread:{os.getpid()}-{id(self)}", self._name)  # a forked copy is another lock
+
+    def acquire(self, *args: Any, **kwargs: Any) -> Any:
+        return _acquire(self._use(), lambda: self._real.acquire(*args, **kwargs), _waits(args, kwargs))
+
+    def release(self, *exception: object) -> None:
+        _release(self._use().identity)
+        self._real.release()
+
+    __enter__, __exit__ = acquire, release
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._real.__reduce_ex__(protocol)  # fails as the real one does
+
+
+def _make_thread_lock(real: Any) -> Any:
+    frame = first_caller()
+    return _ThreadLock(real()) if frame and origin(frame.f_code.co_filename) == "user" else real()
+
+
+# Files
+
+
+def _file_use(path: str) -> LockUse:
+    name = os.path.basename(path)
+    return LockUse(f"file:{path}", name if name.startswith("env.lock(") else f"file lock on {path}")
+
+
+def _lock_file(original: Any, file: Any, operation: int, *args: Any) -> Any:
+    import fcntl
+
+    descriptor = file if isinstance(file, int) else file.fileno()
+    link = f"/dev/fd/{descriptor}"
+    path = os.path.realpath(link).removesuffix(" (deleted)")
+    if operation & fcntl.LOCK_UN:
+        _release(_file_use(path).identity)
+    if not operation & fcntl.LOCK_EX:
+        return original(file, operation, *args)
+
+    def still_open() -> bool:  # closing the file releases the lock with no further call
+        return os.path.realpath(link).removesuffix(" (deleted)") == path
+
+    return _acquire(_file_use(path), lambda: original(file, operation, *args), not operation & fcntl.LOCK_NB, still_open)
+
+
+def _acquire_filelock(original: Any, lock: Any, *args: Any, **kwargs: Any) -> Any:
+    # filelock waits by trying again and again, and its soft locks never call `flock`.
+    use = _file_use(os.path.realpath(lock.lock_file))
+    return _acquire(use, lambda: original(lock, *args, **kwargs), kwargs.get("blocking", True), lambda: lock.is_locked)
+
+
+@contextmanager
+def watching_locks() -> Iterator[None]:
+    import filelock
+
+    with Patches() as patches:
+        patches.wrap(synchronize.SemLock, "__init__", _make_semlock)
+        patches.set(synchronize.SemLock, "_make_methods", lambda lock: None)  # it would shadow these on the instance
+        for name in ("acquire", "__enter__"):
+            patches.set(synchronize.SemLock, name, _acquire_semlock)
+        for name in ("release", "__exit__"):
+            patches.set(synchronize.SemLock, name, _release_semlock)
+        patches.wrap(managers.BaseProxy, "_callmethod", _call_manager)
+        for name in ("Lock", "RLock"):
+            patches.wrap_class(threading, name, _make_thread_lock, type(getattr(threading, name)()), _ThreadLock)
+        patches.wrap(filelock.BaseFileLock, "acquire", _acquire_filelock)
+        if sys.platform != "win32":
+            import fcntl
+
+            patches.wrap(fcntl, "flock", _lock_file)
+            patches.wrap(fcntl, "lockf", _lock_file)
+        yield

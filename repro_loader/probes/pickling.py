@@ -1,0 +1,69 @@
+"""Try pickling what a spawned worker would be sent, and find the attribute that fails."""
+
+from __future__ import annotations
+
+import pickle
+import types
+from collections.abc import Mapping
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from repro_loader.probes.context import emit_once, here
+from repro_loader.probes.reach import parts
+from repro_loader.trace.events import PickleTrial
+from repro_loader.trace.fields import is_a
+
+_WIDTH = 1000
+
+
+class _Discard:
+    def write(self, data: Any) -> int:
+        return 0
+
+
+class _TrialPickler(pickle.Pickler):
+    """Ordinary pickling, except for what only `multiprocessing` can send and for what a trial would alter."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        # Tensors, sockets and shared ctypes have reducers of their own there; methods and partials must be entered.
+        registered = kind in ForkingPickler._extra_reducers and not callable(value)  # type: ignore[attr-defined]
+        numbers = is_a(value, "numpy", "ndarray") and not value.dtype.hasobject
+        if registered or numbers or kind.__module__.startswith("multiprocessing."):
+            return tuple, ()
+        carried = getattr(ForkingPickler, "reducer_override", None)
+        return carried(self, value) if carried else NotImplemented
+
+
+def _error(value: Any) -> Exception | None:
+    try:
+        _TrialPickler(_Discard()).dump(value)
+    except Exception as error:  # a `__getstate__` may raise anything
+        return error
+    return None
+
+
+def _culprit(path: str, value: Any, error: Exception) -> tuple[str, Any]:
+    """Descend to the innermost part that fails in the same way."""
+    seen = {id(value)}
+    while inner := next(
+        (part for part in parts(path, value, _WIDTH) if id(part[1]) not in seen and repr(_error(part[1])) == repr(error)),
+        None,
+    ):
+        path, value = inner
+        seen.add(id(value))
+    return path, value
+
+
+def before_workers_start(sent: Mapping[str, Any], chosen_start: str | bool) -> None:
+    """`chosen_start` is the start method that the loader insists on, if any."""
+    if here.scenario.experiment != "pickle" or chosen_start == "fork":
+        return
+    for name, root in sent.items():
+        if error := _error(root):
+            path, value = _culprit(name, root, error)
+            code = getattr(value, "__code__", None)
+            site = f"{code.co_filename}:{code.co_firstlineno}" if isinstance(code, types.CodeType) else ""
+            emit_once(PickleTrial(path, f"{type(error).__name__}: {error}", site))
+            return
+    emit_once(PickleTrial())

@@ -1,0 +1,88 @@
+"""Read data twice with the same randomness, and see whether reading changed what is stored."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from repro_loader.probes.context import emit, here
+from repro_loader.probes.generators import watch
+from repro_loader.probes.reach import reachable
+from repro_loader.trace.digest import Description, describe, digest_leaf
+from repro_loader.trace.events import Reread
+from repro_loader.trace.fields import SCALARS, is_array
+
+_MAX_SAMPLES = 64
+_MAX_STREAM = 2000
+_MAX_SEARCHES = 4  # digesting the whole store is slow
+_STORE_WIDTH = 5000
+
+_reads = itertools.count()
+_searches = itertools.count()
+
+
+def _wanted() -> bool:
+    return here.scenario.experiment == "reread" and next(_reads) < _MAX_SAMPLES
+
+
+def check_sample(dataset: Any, index: Any) -> None:
+    if _wanted():
+        _compare(dataset, lambda: [_described(dataset[index])])
+
+
+def check_batch(dataset: Any, indices: Any) -> None:
+    if _wanted():
+        _compare(dataset, lambda: [_described(dataset.__getitems__(indices))])
+
+
+def check_stream(dataset: Any) -> None:
+    def read() -> list[Description]:
+        samples = list(map(_described, itertools.islice(dataset, _MAX_STREAM)))
+        # Only a whole pass can be compared, since a second one may come in another order.
+        return samples if len(samples) < _MAX_STREAM else []
+
+    if isinstance(dataset, IterableDataset) and _wanted():
+        _compare(dataset, read)
+
+
+def _described(sample: Any) -> Description:
+    return describe(sample, here.ignore, show=True)
+
+
+def _stored(dataset: Any) -> dict[str, str]:
+    stored = {}
+    for path, value in reachable({"dataset": dataset}, _STORE_WIDTH):
+        # A scalar that is a direct attribute is a counter or a cursor rather than data.
+        if is_array(value) or (type(value) in SCALARS and "[" in path):
+            stored[path] = digest_leaf(value)[0]
+        elif type(value) is list and "[" in path:
+            stored[path] = f"{len(value)} items"
+    return stored
+
+
+def _compare(dataset: Any, read: Callable[[], list[Description]]) -> None:
+    def read_again() -> list[Description]:
+        with watch.rewound():
+            return read()
+
+    first, second = read_again(), read_again()
+    if not first or not second:
+        return
+    known = {sample.digest for sample in first}
+    new = next((sample for sample in second if sample.digest not in known), None)
+    if new is None or next(_searches) >= _MAX_SEARCHES:
+        emit(Reread())
+        return
+    before = _stored(dataset)
+    read_again()
+    after = _stored(dataset)
+    # A value that only moved, as in a list shuffled in place, has not changed.
+    kept = set(before.values())
+    changed = [path for path, digest in after.items() if before.get(path, digest) != digest]
+    changed = [path for path in changed if after[path] not in kept or before[path] not in after.values()]
+    old = max(first, key=lambda sample: len(sample.fields.items() & new.fields.items()))
+    field = next((path for path in new.fields if old.fields.get(path) != new.fields[path]), "")
+    emit(Reread(changed[0] if changed else None, field, old.shown.get(field, "?"), new.shown.get(field, "?")))

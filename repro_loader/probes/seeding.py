@@ -1,0 +1,137 @@
+"""Hook the calls that make, seed or restore a random generator, so that the watch sees short-lived ones too."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from repro_loader.probes import generator_kinds as kinds
+from repro_loader.probes import sources
+from repro_loader.probes.callsite import callers, first_caller, location, origin, user_site
+from repro_loader.probes.context import here
+from repro_loader.probes.generators import watch
+from repro_loader.probes.patching import Patches
+from repro_loader.probes.torch_private import inside_loader
+
+_PLUMBING = ("random", "copy", "numpy.random", "torch.random", "torch._compile", "torch._dynamo")
+
+
+def _name(kind: str, verb: str) -> str | None:
+    """Name a stream after the code that started it, or return None if that is Python's own business."""
+    frame = first_caller(*_PLUMBING)
+    whose = origin(frame.f_code.co_filename) if frame else "python"
+    if frame is None or whose == "python":
+        return None
+    if whose == "torch" and verb == "seeded":
+        return f"{kind}#worker"
+    # One helper may make generators for several purposes; its callers tell them apart.
+    own = (location(outer) for outer in callers() if origin(outer.f_code.co_filename) == "user")
+    return f"{kind} {verb} at {location(frame)}#{zlib.crc32(repr(list(itertools.islice(own, 3))).encode()):x}"
+
+
+def _made(generator: Any) -> Any:
+    wanted = watch.active or here.scenario.generator
+    if wanted and (kind := kinds.kind_of(generator)) and (name := _name(kind, "made")):
+        watch.seeded(generator, name)
+    return generator
+
+
+def _seed_global(name: str, generator: Any) -> Callable[..., Any]:
+    def seed(original: Any, *args: Any, **kwargs: Any) -> Any:
+        watch.before_seeding(generator)
+        result = original(*args, **kwargs)
+        if watch.active or here.scenario.generator or not here.iterating:
+            by_loading = here.iterating and here.in_rank and (not here.own_loop or inside_loader())
+            stream = _name(f"global {name}", "seeded") or f"global {name}"
+            watch.seeded(generator, stream, (user_site() or "?") if by_loading else "")
+        if all(value is None for value in (*args, *kwargs.values())):
+            sources.note_entropy()
+        return result
+
+    return seed
+
+
+def _restore_global(generator: Any) -> Callable[..., Any]:
+    def restore(original: Any, *args: Any, **kwargs: Any) -> Any:
+        watch.before_seeding(generator)
+        result = original(*args, **kwargs)
+        watch.restored(generator)
+        return result
+
+    return restore
+
+
+def _seed_python(original: Any, generator: random.Random, a: Any = None, *args: Any, **kwargs: Any) -> None:
+    watch.before_seeding(generator)
+    original(generator, a, *args, **kwargs)
+    _made(generator)
+    if a is None:
+        sources.note_entropy()
+
+
+def _restore_python(original: Any, generator: random.Random, state: Any) -> None:
+    _restore_global(generator)(original, generator, state)
+
+
+def _default_rng(original: Any, seed: Any = None) -> Any:
+    generator = original(seed)
+    return generator if generator is seed else _made(generator)
+
+
+def _random_state(real: Any, seed: Any = None) -> Any:
+    # Even when given a seed, RandomState first asks the OS for one.
+    with sources.unobserved(seed is not None):
+        return _made(real(seed))
+
+
+class _NudgedTorchGenerator(kinds.TorchGenerator):  # type: ignore[misc, valid-type]
+    """Only a subclass can see `manual_seed`. Nudge experiments alone hand one out."""
+
+    name = ""
+
+    def manual_seed(self, seed: int) -> Any:
+        super().manual_seed(seed)
+        watch.seeded(self, self.name)
+        return self
+
+
+def _torch_generator(real: Any, *args: Any, **kwargs: Any) -> Any:
+    name = _name("torch.Generator", "made") if here.scenario.experiment == "nudge" else None
+    if name is None or here.scenario.generator not in (name, "*"):
+        return _made(real(*args, **kwargs))
+    generator = _NudgedTorchGenerator(*args, **kwargs)
+    generator.name = name
+    return _made(generator)
+
+
+@contextmanager
+def watching_seeds() -> Iterator[None]:
+    from numpy.random import _pickle
+
+    calls = {
+        "random": ([random], ["seed"], "setstate"),
+        "numpy.random": ([np.random], ["seed"], "set_state"),
+        "torch": ([torch, torch.random], ["manual_seed", "seed"], "set_rng_state"),
+    }
+    with Patches() as patches:
+        for name, generator in kinds.global_generators().items():
+            modules, seeders, restorer = calls[name]
+            for module in modules:
+                for seeder in seeders:
+                    patches.wrap(module, seeder, _seed_global(name, generator))
+                patches.wrap(module, restorer, _restore_global(generator))
+        patches.wrap(random.Random, "seed", _seed_python)
+        patches.wrap(random.Random, "setstate", _restore_python)
+        patches.wrap(np.random, "default_rng", _default_rng)
+        patches.wrap_class(np.random, "RandomState", _random_state)
+        for module in (np.random, _pickle):  # the second builds copies
+            patches.wrap_class(module, "Generator", lambda real, bit_generator: _made(real(bit_generator)))
+        patches.wrap_class(torch, "Generator", _torch_generator)
+        yield

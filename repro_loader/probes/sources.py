@@ -1,0 +1,83 @@
+"""See which outside inputs the pipeline reads: OS entropy, the clock, process ids. For the `sources` experiment."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import date
+from types import FrameType
+from typing import Any
+
+from repro_loader.probes.callsite import first_caller, origin, user_site
+from repro_loader.probes.context import emit_once, here
+from repro_loader.probes.generator_kinds import TorchGenerator
+from repro_loader.trace.events import OutsideInput
+
+ENTROPY = "OS entropy"
+_CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
+_FUNCTIONS = {
+    os.urandom: ENTROPY,
+    os.getpid: "the process id",
+    os.getppid: "the process id",
+    threading.get_ident: "the thread id",
+    id: "an object's address",
+    **{getattr(time, name + unit): "the clock" for name in _CLOCKS for unit in ("", "_ns")},
+    **dict.fromkeys((time.localtime, time.gmtime, time.strftime), "the clock"),
+}
+# These pass on what they read; other modules of Python and torch read it for their own housekeeping.
+_RELAYS = ("random", "secrets", "uuid", "numpy.random", "torch.random")
+
+_unobserved = False
+
+
+def _note(source: str) -> None:
+    frame = first_caller(*_RELAYS)
+    if frame is None or _unobserved:
+        return
+    whose = origin(frame.f_code.co_filename)
+    # Libraries time themselves and ask for ids all the time, but seldom need entropy.
+    if whose == "user" or (whose == "library" and source == ENTROPY):
+        emit_once(OutsideInput(source, user_site()))
+
+
+def note_entropy() -> None:
+    if here.scenario.experiment == "sources":
+        _note(ENTROPY)
+
+
+@contextmanager
+def unobserved(condition: bool = True) -> Iterator[None]:
+    global _unobserved
+    before, _unobserved = _unobserved, _unobserved or condition
+    try:
+        yield
+    finally:
+        _unobserved = before
+
+
+def _on_call(frame: FrameType, event: str, function: Any) -> None:
+    if event != "c_call" or origin(frame.f_code.co_filename) == "harness":
+        return
+    owner = function.__self__
+    if function in _FUNCTIONS:
+        _note(_FUNCTIONS[function])
+    elif isinstance(owner, type) and issubclass(owner, date) and function.__name__ in ("now", "utcnow", "today"):
+        _note("the clock")
+    elif isinstance(owner, TorchGenerator) and function.__name__ == "seed":
+        _note(ENTROPY)
+
+
+@contextmanager
+def watching_sources() -> Iterator[None]:
+    # A profiler sees these calls however the user imported them.
+    sys.setprofile(_on_call)
+    threading.setprofile(_on_call)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+        threading.setprofile(None)

@@ -1,0 +1,168 @@
+"""Every use of a private name of torch. Read against torch 2.13; the tests also ran on the versions in the docs."""
+
+from __future__ import annotations
+
+import copy
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any
+
+from torch.utils import data
+from torch.utils.data import DataLoader, dataloader, get_worker_info
+
+from repro_loader.probes.patching import Patches
+
+_FETCHERS = ("_utils.fetch._MapDatasetFetcher", "_utils.fetch._IterableDatasetFetcher")
+_HOOKS = (
+    "dataloader._DatasetKind.create_fetcher",
+    *(f"dataloader._BaseDataLoaderIter.{name}" for name in ("__next__", "_reset", "_next_index")),
+    *_FETCHERS,
+)
+
+
+def missing_hook() -> str | None:
+    for hook in _HOOKS:
+        try:
+            attrgetter(hook)(data)
+        except AttributeError:
+            return f"torch.utils.data.{hook}"
+    return None
+
+
+def worker_place() -> tuple[int | None, int]:
+    """Return this process's worker id, or None, and the number of workers."""
+    info = get_worker_info()
+    return (info.id, info.num_workers) if info else (None, 0)
+
+
+class Fetcher:
+    """A view of the object that loads and collates one batch at a time."""
+
+    def __init__(self, real: Any, fetch: Any) -> None:
+        self._real, self._fetch = real, fetch
+        self.dataset = real.dataset
+        self.collate = real.collate_fn
+        self.batched: bool = real.auto_collation
+        self.stream = getattr(real, "dataset_iter", None)
+
+    def fetch(self, indices: Any, source: Any, collate: Callable[[Any], Any]) -> Any:
+        """Fetch from `source` in place of the dataset or its iterator.
+
+        The stand-ins last for this call only, since torchdata compares these attributes by identity when it saves.
+        """
+        name = "dataset" if self.stream is None else "dataset_iter"
+        original = source.original = getattr(self._real, name)
+        setattr(self._real, name, source)
+        self._real.collate_fn = collate
+        try:
+            return self._fetch(self._real, indices)
+        finally:
+            setattr(self._real, name, original)
+            self._real.collate_fn = self.collate
+
+
+def hook_fetchers(
+    patches: Patches, before: Callable[[Any, Any], bool], make: Callable[[Fetcher], Callable[[Fetcher, Any], Any]]
+) -> None:
+    """Where `before(dataset, collate)` agrees, route a new fetcher's fetches through the function that `make` gives."""
+
+    def create_fetcher(original: Any, kind: Any, dataset: Any, batched: Any, collate: Any, *rest: Any) -> Any:
+        wanted = before(dataset, collate)
+        real = original(kind, dataset, batched, collate, *rest)
+        real.observed_fetch = make(Fetcher(real, None)) if wanted else None
+        return real
+
+    def fetch(original: Any, real: Any, indices: Any) -> Any:
+        observed = getattr(real, "observed_fetch", None)
+        return observed(Fetcher(real, original), indices) if observed else original(real, indices)
+
+    patches.wrap(dataloader._DatasetKind, "create_fetcher", create_fetcher)
+    for kind in attrgetter(*_FETCHERS)(data):
+        patches.wrap(kind, "fetch", fetch)
+
+
+def hook_passes(patches: Patches, begin: Callable[[DataLoader[Any]], Callable[[Callable[[], Any]], Any]]) -> None:
+    """Call `begin(loader)` as each pass starts. What it returns runs around each `next` of that pass."""
+
+    def initialise(original: Any, iterator: Any, loader: Any) -> None:
+        iterator.observed_next = begin(loader)
+        original(iterator, loader)
+
+    def reset(original: Any, iterator: Any, loader: Any, first_iter: bool = False) -> None:
+        if not first_iter:
+            iterator.observed_next = begin(loader)
+        original(iterator, loader, first_iter)
+
+    def advance(original: Any, iterator: Any) -> Any:
+        around = getattr(iterator, "observed_next", None)
+        return around(lambda: original(iterator)) if around else original(iterator)
+
+    patches.wrap(dataloader._BaseDataLoaderIter, "__init__", initialise)
+    patches.wrap(dataloader._BaseDataLoaderIter, "_reset", reset)
+    patches.wrap(dataloader._BaseDataLoaderIter, "__next__", advance)
+
+
+def hook_indices(patches: Patches) -> None:
+    """Keep the indices that each pass requests, for `requested_indices`."""
+
+    def next_index(original: Any, iterator: Any) -> Any:
+        indices = original(iterator)
+        iterator.observed_indices.append(copy.copy(indices))
+        return indices
+
+    def begin(original: Any, iterator: Any, *args: Any, **kwargs: Any) -> None:
+        iterator.observed_indices = []
+        original(iterator, *args, **kwargs)
+
+    patches.wrap(dataloader._BaseDataLoaderIter, "_next_index", next_index)
+    patches.wrap(dataloader._BaseDataLoaderIter, "__init__", begin)
+    patches.wrap(dataloader._BaseDataLoaderIter, "_reset", begin)
+
+
+def requested_indices(iterator: Any) -> Iterator[Any]:
+    """Yield the batches of indices that a pass has requested, then those that it still would."""
+    if hasattr(iterator, "observed_indices"):
+        yield from iterator.observed_indices
+        yield from iterator._sampler_iter
+
+
+def is_loader_iterator(value: Any) -> bool:
+    return isinstance(value, getattr(dataloader, "_BaseDataLoaderIter", ()))
+
+
+def inside_loader() -> bool:
+    """Tell whether this thread is inside a DataLoader's own machinery."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_globals is not vars(dataloader):
+        frame = frame.f_back
+    return frame is not None
+
+
+def start_method(loader: DataLoader[Any]) -> str:
+    return str((loader.multiprocessing_context or multiprocessing).get_start_method())
+
+
+def quiet_length(sized: Any) -> int:
+    """Return `len(sized)` without arming the warning that a DataLoader gives when a stream runs longer."""
+    armed = getattr(sized, "__dict__", {}).get("_IterableDataset_len_called", False)
+    length = len(sized)
+    if armed is not False:
+        sized._IterableDataset_len_called = armed
+    return length
+
+
+def without_live_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """Return a shallow copy that does not hold the iterator of persistent workers."""
+    clone = copy.copy(loader)
+    clone._iterator = None
+    return clone
+
+
+def override_workers(loader: DataLoader[Any], workers: int) -> None:
+    """Give a finished loader another worker count, and the process's default start method."""
+    vars(loader).update(num_workers=workers, prefetch_factor=(loader.prefetch_factor or 2) if workers else None)
+    loader.multiprocessing_context = None
+    if not workers:
+        vars(loader).update(persistent_workers=False, timeout=0)

@@ -1,0 +1,130 @@
+"""The options of a check. One table serves Python keywords, command-line flags, pytest and configuration."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from repro_loader.errors import UsageError
+from repro_loader.scenario.names import FAMILY_OF
+from repro_loader.scenario.parsing import (
+    Parser,
+    callable_or,
+    did_you_mean,
+    flag,
+    one_of,
+    seconds,
+    several,
+    text,
+    whole,
+)
+from repro_loader.scenario.profiles import PROFILES
+
+# Every rank and worker is a real process, so these are far above what one machine can usefully run.
+MAX_RANKS = MAX_WORKERS = 64
+
+
+def _option(default: Any, parse: Parser, metavar: str, summary: str, *, repeats: bool = False) -> Any:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": summary, "repeats": repeats})
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked options. None leaves the choice to the profile or to the harness."""
+
+    profile: str = _option("standard", one_of(PROFILES), "NAME", "how much to explore: quick, standard or deep")
+    ranks: tuple[int, ...] | None = _option(
+        None, several(whole(1, MAX_RANKS), may_be_empty=False), "1,2", "rank counts, one device each", repeats=True
+    )
+    workers: tuple[int, ...] | None = _option(
+        None, several(whole(0, MAX_WORKERS), may_be_empty=False), "0,2", "worker counts", repeats=True
+    )
+    start: tuple[str, ...] | None = _option(
+        None,
+        several(one_of(("fork", "spawn", "forkserver")), may_be_empty=False),
+        "fork,spawn",
+        "start methods: fork, spawn, forkserver",
+        repeats=True,
+    )
+    seed: int = _option(0, whole(0, 2**32 - 1), "N", "the seed that the pipeline gets as env.seed")
+    epochs: int | None = _option(None, whole(1, 1000), "N", "epochs in each run")
+    delays: str = _option(
+        "all", one_of(("off", "jitter", "stalls", "all")), "KIND", "injected delays: off, jitter, stalls or all"
+    )
+    seeding: str | None = _option(
+        None, one_of(("same", "per-rank", "none")), "MODE", "how ranks are seeded before build: same, per-rank or none"
+    )
+    setup: str | Callable[[], Any] | None = _option(
+        None, callable_or(text), "FILE.py:FUNCTION", "runs once before the ranks start; its result is env.shared"
+    )
+    sections: tuple[str, ...] = _option(
+        (), several(text), "DOTTED.NAME", "a function or method that must run exclusively", repeats=True
+    )
+    key: str | Callable[[Any], Any] | None = _option(
+        None, callable_or(text), "FIELD", "the field of a batch that holds its samples' ids"
+    )
+    ignore: tuple[str, ...] = _option((), several(text), "FIELD", "a field to leave out of digests", repeats=True)
+    replicas: int | Callable[[int, int], Any] = _option(
+        1, callable_or(whole(1, MAX_RANKS)), "N", "each N consecutive ranks form a model-parallel group"
+    )
+    coverage: str = _option(
+        "auto",
+        one_of(("auto", "exact", "padded", "dropped", "any")),
+        "POLICY",
+        "what an epoch must deliver: auto, exact, padded, dropped or any",
+    )
+    resume_ranks: int | None = _option(None, whole(1, MAX_RANKS), "N", "also resume on this rank count")
+    resume_workers: int | None = _option(None, whole(0, MAX_WORKERS), "N", "also resume on this worker count")
+    max_batches: int | None = _option(None, whole(1, 10**9), "N", "stop each rank's epoch after this many batches")
+    timeout: float = _option(60.0, seconds, "SECONDS", "how long a run may make no progress before it is a hang")
+    allow: tuple[str, ...] = _option((), several(one_of(FAMILY_OF)), "NAME", "a finding to accept", repeats=True)
+    strict: bool = _option(False, flag, "", "turn warnings into errors")
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Options:
+        """Check `values`, whose names may have dashes or underscores. None counts as not given."""
+        parsers = {option.name: option.metadata["parse"] for option in dataclasses.fields(cls)}
+        parsed = {}
+        for given, value in values.items():
+            name = given.replace("-", "_")
+            if name not in parsers:
+                raise UsageError(f"unknown option {given!r}; {did_you_mean(name, parsers)}")
+            try:
+                if value is not None:
+                    parsed[name] = parsers[name](value)
+            except ValueError as error:
+                raise UsageError(f"{given}: {error}") from None
+        options = cls(**parsed)
+        for ranks in options.ranks or ():
+            if isinstance(options.replicas, int) and ranks % options.replicas:
+                raise UsageError(f"ranks: {ranks} is not a multiple of replicas={options.replicas}")
+        return options
+
+    def given(self) -> dict[str, Any]:
+        """Return the options that are not at their default."""
+        values = {option: getattr(self, option.name) for option in dataclasses.fields(self)}
+        return {option.name: value for option, value in values.items() if value != option.default}
+
+    def groups(self, ranks: int) -> tuple[int, ...]:
+        """Return each rank's data-parallel group, numbered from 0."""
+        if isinstance(self.replicas, int):
+            return tuple(rank // self.replicas for rank in range(ranks))
+        try:
+            names = [self.replicas(rank, ranks) for rank in range(ranks)]
+            order = sorted(set(names))
+        except Exception as error:
+            raise UsageError(f"replicas: the function failed for {ranks} rank(s) with {error!r}") from error
+        return tuple(order.index(name) for name in names)
+
+
+def flags() -> dict[str, dict[str, Any]]:
+    """Return the `add_argument` keywords of each option, by its dashed name. Values stay text until `parse`."""
+    table: dict[str, dict[str, Any]] = {}
+    for option in dataclasses.fields(Options):
+        about = option.metadata
+        takes = {"action": "append" if about["repeats"] else "store", "metavar": about["metavar"]}
+        keywords = takes if about["metavar"] else {"action": "store_true"}
+        table[option.name.replace("_", "-")] = {**keywords, "default": None, "help": about["help"]}
+    return table

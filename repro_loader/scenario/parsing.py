@@ -1,0 +1,86 @@
+"""Turn an option's value, whether a Python object or typed text, into its one checked form.
+
+Each parser raises `ValueError` with the words that follow the option's name in the error message.
+"""
+
+from __future__ import annotations
+
+import difflib
+import math
+import operator
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+Parser = Callable[[Any], Any]
+
+
+def did_you_mean(word: str, choices: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+
+
+def whole(lowest: int, highest: int) -> Parser:
+    def parse(value: Any) -> int:
+        try:
+            number = int(value) if isinstance(value, str) else operator.index(value)
+        except (TypeError, ValueError):
+            number = None
+        if number is None or isinstance(value, bool) or not lowest <= number <= highest:
+            raise ValueError(f"expected a whole number from {lowest} to {highest}, got {value!r}")
+        return number
+
+    return parse
+
+
+def seconds(value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if isinstance(value, bool) or not 0 < number < math.inf:
+        raise ValueError(f"expected a positive number of seconds, got {value!r}")
+    return number
+
+
+def flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"expected true or false, got {value!r}")
+    return value
+
+
+def text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, (str, int)) or not str(value).strip():
+        raise ValueError(f"expected a name, got {value!r}")
+    return str(value).strip()
+
+
+def one_of(choices: Collection[str]) -> Parser:
+    def parse(value: Any) -> str:
+        word = text(value)
+        if word not in choices:
+            raise ValueError(f"unknown value {word!r}; {did_you_mean(word, choices)}")
+        return word
+
+    return parse
+
+
+def several(item: Parser, *, may_be_empty: bool = True) -> Parser:
+    """Accept one value, any iterable, or text with commas or spaces between the values."""
+
+    def parse(value: Any) -> tuple[Any, ...]:
+        values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        words = [word for each in values for word in (_split(each) if isinstance(each, str) else [each])]
+        if not words and not may_be_empty:
+            raise ValueError(f"expected at least one value, got {value!r}")
+        return tuple(dict.fromkeys(map(item, words)))
+
+    def _split(line: str) -> list[str]:
+        # A field's name may hold spaces.
+        words = line.split(",") if item is text else line.replace(",", " ").split()
+        return [word for word in words if word.strip()]
+
+    return parse
+
+
+def callable_or(other: Parser) -> Parser:
+    return lambda value: value if callable(value) else other(value)

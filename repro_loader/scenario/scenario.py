@@ -1,0 +1,110 @@
+"""The plain data that fixes one run."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+# A run that departs from a plain one in order to answer a single question. Its output is compared with care or not at all.
+Experiment = Literal["scout", "devices", "listings", "reread", "pickle", "sources", "leaks", "nudge", "late-nudge"]
+
+BETWEEN_EPOCHS = -1
+
+
+class Delays(NamedTuple):
+    """Jitter at every delay point, or one worker or rank held back until the others overtake it."""
+
+    kind: Literal["jitter", "stall-worker", "stall-rank"]
+    variant: int = 0  # seeds the jitter, or picks who is held back
+
+
+class Position(NamedTuple):
+    """A point in training: `batch` batches of `epoch` have been consumed."""
+
+    epoch: int
+    batch: int
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Everything that the harness chooses for one run."""
+
+    ranks: int = 1
+    workers: int = 0
+    start: str = "fork"
+    seed: int = 0
+    epochs: int = 2
+    seeding: str = "same"
+    delays: Delays | None = None
+    max_batches: int = 2000
+    sweep: bool = False  # after `max_batches`, list the sampler's remaining indices without loading them
+    attempt: int = 0  # tells a rerun from the run that it repeats
+    hash_seed: int = 1
+    experiment: Experiment | None = None
+    generator: str = ""  # the one that a nudge experiment reseeds
+    resume: tuple[Position, ...] = ()  # save at each, and go on in fresh processes
+    resume_on: tuple[int, int] | None = None  # the rank and worker counts after the last save
+    params: tuple[tuple[str, Any], ...] = ()  # keyword arguments for the factory
+
+    def but(self, **changes: Any) -> Scenario:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def readers(self) -> int:
+        """How many processes fetch samples."""
+        return self.ranks * max(1, self.workers)
+
+    @property
+    def processes(self) -> int:
+        return self.ranks * (1 + self.workers)
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        """Sorts scenarios from the simplest to the most elaborate."""
+        return (self.start != "fork", self.ranks, self.workers, len(self._extras()), self.seed, -self.max_batches)
+
+    def _extras(self) -> list[str]:
+        extras = [f"{name}={value!r}" for name, value in self.params]
+        if self.seeding != "same":
+            extras.append(f"seeding {self.seeding}")
+        if self.delays:
+            extras.append(self.delays.kind)
+        if self.attempt:
+            extras.append("rerun")
+        if self.hash_seed != 1:
+            extras.append(f"PYTHONHASHSEED={self.hash_seed}")
+        if self.experiment:
+            extras.append(f"{self.experiment} probe")
+        if self.resume:
+            extras.append("resumed")
+        return extras
+
+    def __str__(self) -> str:
+        basics = [counted(self.ranks, "rank"), counted(self.workers, "worker"), self.start, f"seed {self.seed}"]
+        return ", ".join(basics + self._extras())
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the basic fields, and the others where they are not the default."""
+        always = {"ranks", "workers", "start", "seed", "epochs"}
+        values = {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)
+            if field.name in always or getattr(self, field.name) != field.default
+        }
+        return {**values, "params": dict(self.params)} if self.params else values
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Scenario:
+        nested = {
+            "delays": Delays(*values["delays"]) if values.get("delays") else None,
+            "resume": tuple(Position(*point) for point in values.get("resume", ())),
+            "resume_on": tuple(values["resume_on"]) if values.get("resume_on") else None,
+            "params": tuple(values.get("params", {}).items()),
+        }
+        return cls(**{**values, **nested})
+
+
+def counted(number: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith(("ch", "ss")) else "s")
+    return f"{number} {noun if number == 1 else plural}"

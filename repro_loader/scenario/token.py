@@ -1,0 +1,45 @@
+"""Replay tokens: compressed JSON in URL-safe text. A token is data, never a pickle."""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from repro_loader.errors import UsageError
+from repro_loader.scenario.names import FAMILY_OF
+from repro_loader.scenario.scenario import Scenario
+
+PREFIX = "rl1."  # the digit is the format's version
+_MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Replay:
+    finding: str
+    targets: tuple[str, ...]  # two for a comparison of two pipelines
+    options: dict[str, Any]  # a callable stands as {"callable": its name}
+    scenarios: tuple[Scenario, ...]
+
+    def encode(self) -> str:
+        scenarios = [scenario.to_json() for scenario in self.scenarios]
+        body = json.dumps({**vars(self), "scenarios": scenarios}, separators=(",", ":"), default=repr)
+        return PREFIX + base64.urlsafe_b64encode(zlib.compress(body.encode(), 9)).decode().rstrip("=")
+
+    @classmethod
+    def decode(cls, token: str) -> Replay:
+        token = "".join(token.split())  # terminals wrap long lines
+        if not token.startswith(PREFIX):
+            raise UsageError(f"this is not a replay token that this version reads: it should start with {PREFIX!r}")
+        try:
+            packed = base64.urlsafe_b64decode(token.removeprefix(PREFIX) + "==")
+            inflater = zlib.decompressobj()
+            body = json.loads(inflater.decompress(packed, _MAX_BYTES))
+            if not inflater.eof or body["finding"] not in FAMILY_OF:
+                raise ValueError
+            scenarios = tuple(map(Scenario.from_json, body["scenarios"]))
+            return cls(body["finding"], tuple(map(str, body["targets"])), dict(body["options"]), scenarios)
+        except (ValueError, KeyError, TypeError, AttributeError, zlib.error):
+            raise UsageError("the replay token is damaged; copy it again, whole") from None

@@ -1,0 +1,171 @@
+"""Digests of data. They depend on values, types and shapes, never on an address, a stride or a device."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from repro_loader.trace.fields import BY_NAME, BY_TEXT, SCALARS, is_a, leaves
+
+_MAX_FIELDS = 128
+_SHOWN_VALUES = 8
+_SHOWN_CHARACTERS = 100
+
+
+@dataclass
+class Description:
+    fields: dict[str, str]
+    shown: dict[str, str]
+    volume: int  # how many values it holds
+
+    @property
+    def digest(self) -> str:
+        return combine(self.fields)
+
+
+def describe(value: Any, ignore: Collection[str] = (), *, show: bool = False) -> Description:
+    """Digest each field of `value`, and with `show` keep a short readable form of it too."""
+    fields, shown, volume = {}, {}, 0
+    for path, leaf in leaves(value, ignore):
+        fields[path], size = digest_leaf(leaf)
+        volume += size
+        if show and len(shown) < _MAX_FIELDS:
+            shown[path] = preview(leaf)
+    if len(fields) > _MAX_FIELDS:
+        groups: dict[str, dict[str, str]] = {}
+        for path, leaf_digest in fields.items():
+            groups.setdefault(path.partition(".")[0], {})[path] = leaf_digest
+        whole = len(groups) > _MAX_FIELDS
+        fields = {"": combine(fields)} if whole else {name: combine(group) for name, group in groups.items()}
+    return Description(fields, shown, volume)
+
+
+def combine(fields: Mapping[str, str]) -> str:
+    return _hash(repr(sorted(fields.items())))
+
+
+def _hash(header: str, data: Any = b"") -> str:
+    state = xxhash.xxh3_64(header.encode(errors="backslashreplace"))
+    state.update(data)
+    return state.hexdigest()
+
+
+def digest_leaf(leaf: Any, within: tuple[int, ...] = ()) -> tuple[str, int]:
+    """Return the digest of one field and the number of values in it."""
+    if isinstance(leaf, (bytes, bytearray, memoryview)):
+        return _hash("bytes", bytes(leaf)), 1
+    if is_a(leaf, "torch", "Tensor"):
+        return _digest_tensor(leaf)
+    if is_a(leaf, "numpy", "ndarray") or is_a(leaf, "numpy", "generic"):
+        return _digest_array(leaf, within), leaf.size
+    if is_a(leaf, "PIL.Image", "Image"):
+        return _hash(f"{leaf.mode}{leaf.size}{leaf.getpalette()}", leaf.tobytes()), leaf.width * leaf.height
+    if isinstance(leaf, (set, frozenset)):
+        return _hash(f"set{sorted(_digest_nested(item, (*within, id(leaf))) for item in leaf)}"), len(leaf)
+    if isinstance(leaf, (list, tuple, deque)):
+        return _hash(repr(list(leaf))), len(leaf)
+    text = _as_text(leaf)
+    # A short value is its own digest, which is quicker and lets a witness show it.
+    return (text if len(text) < 16 else _hash(text)), 1
+
+
+def _digest_nested(value: Any, within: tuple[int, ...]) -> str:
+    return combine({path: digest_leaf(leaf, within)[0] for path, leaf in leaves(value, (), within)})
+
+
+def _as_text(leaf: Any) -> str:
+    if isinstance(leaf, BY_TEXT):
+        return f"{type(leaf).__name__}({leaf})"
+    if isinstance(leaf, int) and leaf.bit_length() > 4096:  # Python refuses to print these in decimal
+        return hex(leaf)
+    if isinstance(leaf, SCALARS):
+        base: Any = next(kind for kind in SCALARS if isinstance(leaf, kind))
+        return str(base.__repr__(leaf))
+    if isinstance(leaf, BY_NAME):
+        return f"<{getattr(leaf, '__qualname__', None) or leaf.__name__}>"
+    return "{}" if isinstance(leaf, Mapping) else f"<{type(leaf).__qualname__}>"
+
+
+def _digest_array(array: Any, within: tuple[int, ...]) -> str:
+    numpy = sys.modules["numpy"]
+    header = f"array{array.dtype.str}{array.shape}"
+    if is_a(array, "numpy.ma", "MaskedArray"):
+        parts = [array.filled(), numpy.ma.getmaskarray(array)]
+    elif array.dtype.names:  # the padding between fields holds garbage
+        parts = [array.dtype.names, *(array[name] for name in array.dtype.names)]
+    elif array.dtype.char in "gG":  # so does the padding of a long double
+        parts = list(map(str, array.reshape(-1)))
+    elif array.dtype.kind in "OT":
+        if id(array) in within:
+            return "<cycle>"
+        parts = array.reshape(-1).tolist()
+    else:
+        flat = numpy.ascontiguousarray(array).reshape(-1)
+        return _hash(header, flat.view("u1") if flat.nbytes else b"")
+    return _hash(header + _digest_nested(parts, (*within, id(array))))
+
+
+def _dense_parts(tensor: Any) -> list[Any]:
+    """Return plain CPU tensors that hold all the values."""
+    torch = sys.modules["torch"]
+    if tensor.is_nested:
+        return [part for item in tensor.unbind() for part in _dense_parts(item)]
+    if tensor.is_meta:
+        return []
+    tensor = tensor.detach().cpu()
+    if tensor.is_quantized:
+        return [tensor.dequantize()]
+    if tensor.is_mkldnn:
+        return [tensor.to_dense()]
+    if tensor.layout != torch.strided:
+        entries = tensor.to_sparse_coo().coalesce()
+        return [entries.indices(), entries.values()]
+    return [(tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)).resolve_conj().resolve_neg()]
+
+
+def _digest_tensor(tensor: Any) -> tuple[str, int]:
+    torch = sys.modules["torch"]
+    digest, size = _hash(f"{tensor.dtype}{'nested' if tensor.is_nested else tuple(tensor.shape)}"), 0
+    for part in _dense_parts(tensor):
+        # `Tensor.numpy()` would forbid resizing the user's storage for good; DLPack leaves it as it was.
+        raw = part.contiguous().as_strided((part.numel(),), (1,)).view(torch.uint8)
+        digest = _hash(f"{digest}{tuple(part.shape)}", sys.modules["numpy"].from_dlpack(raw) if part.numel() else b"")
+        size += part.numel()
+    return digest, size
+
+
+def preview(leaf: Any) -> str:
+    """Return a short form of one field for a witness."""
+    if is_a(leaf, "torch", "Tensor"):
+        parts = _dense_parts(leaf)
+        if not parts or parts[-1].dtype.itemsize < 2 and parts[-1].is_floating_point():
+            return f"<{leaf.dtype} tensor>"
+        return _preview_values(parts[-1])
+    if is_a(leaf, "PIL.Image", "Image"):
+        return f"{leaf.mode} image {_preview_values(sys.modules['numpy'].asarray(leaf))}"
+    if is_a(leaf, "numpy", "ndarray") or is_a(leaf, "numpy", "generic"):
+        return _preview_values(leaf) if leaf.dtype.kind != "O" else f"<{leaf.size} objects>"
+    if isinstance(leaf, (set, frozenset)):
+        text = "{" + ", ".join(sorted(map(_as_text, leaf))) + "}"
+    else:
+        text = repr(list(leaf)) if isinstance(leaf, (list, tuple, deque)) else _as_text(leaf)
+    return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."
+
+
+def _preview_values(array: Any) -> str:
+    flat = array.reshape(-1)
+    first = flat[:_SHOWN_VALUES].tolist()
+    text = ", ".join(f"{value:.6g}" if isinstance(value, float) else repr(value)[:40] for value in first)
+    if not array.shape:
+        return text
+    if len(flat) <= _SHOWN_VALUES:
+        return f"[{text}]"
+    # Two large values often begin alike, so a sample from all over them helps to tell them apart.
+    spread = flat[:: len(flat) // 509 + 1].tolist()
+    mean = f", mean about {sum(spread) / len(spread):.6g}" if isinstance(spread[0], (int, float)) else ""
+    return f"[{text}, ...] (shape {'x'.join(map(str, array.shape))}{mean})"

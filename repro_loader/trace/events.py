@@ -1,0 +1,299 @@
+"""The events that probes record. They state what happened and judge nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass(kw_only=True)
+class Event:
+    time: int = 0  # nanoseconds on the host's monotonic clock
+    pid: int = 0
+    thread: str = ""
+    rank: int = 0
+    worker: int | None = None
+
+    @property
+    def who(self) -> str:
+        return reader_name(self.rank, self.worker)
+
+
+def reader_name(rank: int, worker: int | None) -> str:
+    return f"rank {rank}" if worker is None else f"rank {rank} worker {worker}"
+
+
+# The life of a rank
+
+
+@dataclass
+class Built(Event):
+    kind: str  # loader, dataset, sampler, iterable or loop
+    adapted: bool = False  # an instance, whose workers and sampler the harness overrode
+    has_set_epoch: bool = False
+    state: str = ""  # who wrote its state_dict: "own", "library" (an inner part's), or "" if it has none
+
+
+@dataclass
+class EpochStart(Event):
+    epoch: int
+    declared: int | None = None  # len(pipeline)
+
+
+@dataclass
+class EpochEnd(Event):
+    epoch: int
+    truncated: bool = False
+    swept: list[list[int]] | None = None  # every batch of indices that the sampler gives, loaded or not
+
+
+@dataclass
+class Finished(Event):
+    pass
+
+
+@dataclass
+class Failure(Event):
+    phase: str  # setup, import, build, iterate, save, restore or exit
+    error: str
+    traceback: str = ""
+    site: str = ""
+    # "skip", "needs-workers", "needs-cuda", "refusal" (an explicit assert or ValueError), "pickling", "died", "misuse"
+    kind: str = ""
+
+
+@dataclass
+class Hang(Event):
+    stacks: dict[str, str]
+
+
+@dataclass
+class ResumeAware(Event):
+    """A loop read `env.resume_at`."""
+
+
+@dataclass
+class EmptyPass(Event):
+    """After a restore between epochs, the first pass gave nothing and the harness iterated again."""
+
+
+@dataclass
+class Unobservable(Event):
+    """This torch lacks a hook, so that nothing inside its loaders was seen."""
+
+    reason: str
+
+
+# Data
+
+
+class Sample(NamedTuple):
+    position: int | None  # the index, resolved through Subset and ConcatDataset
+    fields: dict[str, str]  # a digest for each field
+    shown: dict[str, str]  # readable values, for the first samples only
+
+
+class Draw(NamedTuple):
+    """A generator advanced."""
+
+    generator: str  # the same in every run: its kind, and the code that made or seeded it
+    start: str  # equal where two draws gave the same numbers
+    fresh: bool  # it was made or seeded for this very step
+    step: int | None = None  # the sample within the fetch, or None for the batch as a whole
+
+
+@dataclass
+class Loader(Event):
+    """A DataLoader began a pass."""
+
+    dataset: int = 0  # tells the datasets of one rank apart
+    stream: bool = False
+    workers: int = 0
+    start: str = "fork"
+    batch_size: int | None = None
+    drop_last: bool = False
+    pins: bool = False
+    in_order: bool = True
+    size: int | None = None
+    parts: list[int] = field(default_factory=list)  # the lengths of the datasets that indices resolve to
+    members: list[list[int]] = field(default_factory=list)  # [number, first, end] in the outermost ConcatDataset
+
+
+@dataclass
+class LoaderEnd(Event):
+    """A DataLoader inside a loop ran to its end."""
+
+    declared: int
+    batches: int
+
+
+@dataclass
+class Fetch(Event):
+    """A reader loaded and collated one batch."""
+
+    digest: str
+    samples: list[Sample]
+    number: int = 0
+    began: int = 0
+    draws: list[Draw] = field(default_factory=list)
+
+
+@dataclass
+class Yielded(Event):
+    """A DataLoader handed a batch to the user's wrapper or loop."""
+
+    digest: str
+
+
+@dataclass
+class Batch(Event):
+    """The training loop received a batch."""
+
+    epoch: int
+    digest: str
+    fields: dict[str, str] = field(default_factory=dict)
+    shown: dict[str, str] = field(default_factory=dict)
+    volume: int = 1  # how many values it holds
+    ids: list[str] | None = None  # from `key`, or a sampler's indices
+
+
+@dataclass
+class Delay(Event):
+    point: str
+    began: int
+
+
+# Randomness
+
+
+@dataclass
+class RankDraws(Event):
+    """Draws in a rank outside any fetch: a sampler's, a wrapper's or a loop's."""
+
+    draws: list[Draw]
+
+
+@dataclass
+class Reseed(Event):
+    generator: str
+    site: str
+
+
+@dataclass
+class OutsideInput(Event):
+    """The pipeline read something that differs from run to run."""
+
+    source: str
+    site: str
+
+
+# Locks
+
+
+class LockUse(NamedTuple):
+    identity: str  # equal only where two holders exclude each other
+    name: str
+
+
+@dataclass
+class SectionVisit(Event):
+    name: str
+    entered: int
+    left: int
+    locks: list[LockUse] = field(default_factory=list)  # held from entry to exit
+    site: str = ""
+    stalled: bool = False
+
+    def overlaps(self, other: SectionVisit) -> bool:
+        return self.entered < other.left and other.entered < self.left
+
+
+@dataclass
+class LockWait(Event):
+    """A thread asked for one lock while it held others."""
+
+    wanted: LockUse
+    locks: list[LockUse]
+    site: str = ""
+
+
+# Devices
+
+
+@dataclass
+class Devices(Event):
+    simulated: bool
+
+
+@dataclass
+class DeviceUse(Event):
+    action: str
+    device: int  # numbered across the host, whichever devices the rank can see
+    site: str = ""
+
+
+@dataclass
+class PinnedBatch(Event):
+    """A loader with `pin_memory=True` handed out a batch."""
+
+    unpinned: list[str]
+    container: str = ""
+
+
+# State and resources
+
+
+@dataclass
+class Overwritten(Event):
+    what: str  # "sample" or "batch"
+    field: str
+    before: str
+    after: str
+
+
+@dataclass
+class Reread(Event):
+    """Data was read twice with the same randomness."""
+
+    changed: str | None = None  # the stored value that the read changed, if the two reads differed
+    field: str = ""
+    first: str = ""
+    second: str = ""
+
+
+@dataclass
+class HandleUse(Event):
+    path: str
+    description: str
+
+
+@dataclass
+class PickleTrial(Event):
+    path: str | None = None  # the attribute that fails
+    error: str = ""
+    site: str = ""
+
+
+@dataclass
+class Census(Event):
+    moment: str  # "start", "epoch" or "discarded"
+    counts: dict[str, int]
+    examples: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class PrivateMemory(Event):
+    size: int  # bytes, beyond what the batches in flight explain
+
+
+@dataclass
+class Footprint(Event):
+    """What the engine needs to know in order to make later runs faster."""
+
+    libraries: list[tuple[str, dict[str, str]]]  # safe to import before forking, each with the variables set by then
+    import_seconds: float
+
+
+@dataclass
+class SideEffect(Event):
+    """The pipeline wrote a file or used a socket, so two runs at once could disturb each other."""

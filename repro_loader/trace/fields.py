@@ -1,0 +1,101 @@
+"""Take a sample or a batch apart into named fields, such as `image` or `meta.boxes.0`."""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import enum
+import sys
+import types
+import uuid
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+SCALARS = (type(None), bool, int, float, complex, str, bytes)
+BY_TEXT = (enum.Enum, PurePath, range, slice, uuid.UUID, decimal.Decimal, datetime.date, datetime.timedelta)
+BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+_WHOLE = (*SCALARS, *BY_TEXT, *BY_NAME, bytearray, memoryview, set, frozenset)
+_ARRAYS = (("torch", "Tensor"), ("numpy", "ndarray"), ("numpy", "generic"), ("PIL.Image", "Image"))
+
+MAX_DEPTH = 100
+# A longer run of scalars is one value, such as a list of tokens, rather than a record.
+_LONGEST_RECORD = 8
+
+
+def is_a(value: Any, module: str, name: str) -> bool:
+    """Like `isinstance`, but never imports: a value's class has been imported already."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def is_array(value: Any) -> bool:
+    return any(is_a(value, *kind) for kind in _ARRAYS)
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Return an object's own attributes, slots included, without running its code."""
+    found: dict[str, Any] = {}
+    for kind in type(value).__mro__:
+        if "__slots__" in vars(kind):
+            for name, slot in vars(kind).items():
+                if isinstance(slot, types.MemberDescriptorType):
+                    try:
+                        found[name] = slot.__get__(value)
+                    except AttributeError:  # the slot is empty
+                        continue
+    try:
+        return {**found, **object.__getattribute__(value, "__dict__")}
+    except (AttributeError, TypeError):
+        return found
+
+
+def leaves(value: Any, ignore: Collection[str] = (), within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Yield `(path, leaf)`. `within` holds the ids of the containers around `value`, to stop at cycles."""
+    stack = [("", value, within)]
+    while stack:
+        path, item, outer = stack.pop()
+        if ignore and any(_matches(path, name) for name in ignore):
+            continue
+        if isinstance(item, _WHOLE) or is_array(item):
+            yield path, item
+        elif id(item) in outer or len(outer) >= MAX_DEPTH:
+            yield path, "<cycle>" if id(item) in outer else "<too deep>"
+        elif children := list(_children(item)):
+            inner = (*outer, id(item))
+            stack += [(f"{path}.{name}" if path else name, child, inner) for name, child in reversed(children)]
+        else:
+            yield path, item
+
+
+def _matches(path: str, name: str) -> bool:
+    # A named field is ignored at any depth, since collation may wrap it in a list.
+    return path == name or (not name.isdigit() and path.endswith(f".{name}"))
+
+
+def _children(value: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for number, (key, item) in enumerate(value.items()):
+            if isinstance(key, (*SCALARS, *BY_TEXT)):
+                yield str(key), item
+            else:
+                yield f"<{number}>", (key, item)
+    elif isinstance(value, tuple) and hasattr(value, "_fields"):
+        yield from zip(value._fields, value, strict=False)
+    elif isinstance(value, (list, tuple, deque)):
+        if len(value) <= _LONGEST_RECORD or not all(type(item) in SCALARS for item in value):
+            yield from ((str(number), item) for number, item in enumerate(value))
+    elif is_a(value, "pandas", "DataFrame") or is_a(value, "pandas", "Series"):
+        yield from value.to_dict().items() if value.ndim == 1 else _children(value.to_dict("list"))
+    else:
+        yield from (attributes(value) or _pickled_state(value)).items()
+
+
+def _pickled_state(value: Any) -> dict[str, Any]:
+    """An object written in C shows its contents only to pickle."""
+    try:
+        recipe = value.__reduce_ex__(4)
+    except Exception:  # an opaque handle: only its type counts
+        return {}
+    return {} if isinstance(recipe, str) else {"<state>": recipe[1:3]}
