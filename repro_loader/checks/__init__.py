@@ -1,0 +1,1 @@
+"""Pure functions from traces to facts, one module for each family of findings."""

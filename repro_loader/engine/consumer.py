@@ -46,10 +46,12 @@ class Consumer:
         scenario = here.scenario
         # Several ranks must stop at the same batch, or a collective would be left waiting.
         timed = scenario.experiment == "scout" and scenario.ranks == 1 and self.count >= 4
-        return self.count >= scenario.max_batches or (timed and time.monotonic() - self._first_batch_time > _SCOUT_SECONDS)
+        return self.count >= scenario.max_batches or (
+            timed and time.monotonic() - self._first_batch_time > _SCOUT_SECONDS
+        )
 
     def take(self, batch: Any) -> None:
-        note_rank_draws(loading=not here.own_loop)
+        note_rank_draws()
         self._check_kept()
         described = describe(batch, here.ignore, show=self.count < _SHOWN_BATCHES)
         emit(Batch(here.epoch, described.digest, described.fields, described.shown, described.volume, self._ids(batch)))
@@ -74,7 +76,7 @@ class Consumer:
     def end_epoch(self, swept: list[list[int]] | None = None) -> None:
         if self.in_epoch:
             self.in_epoch = False
-            note_rank_draws(loading=not here.own_loop)
+            note_rank_draws()
             self._kept.clear()
             emit(EpochEnd(here.epoch, self.truncated, swept))
             if here.scenario.experiment == "leaks":

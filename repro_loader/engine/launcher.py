@@ -99,7 +99,10 @@ class _Run:
 
 def _own_threads(dump: str) -> str:
     """Keep the main thread, which comes last, and the others that are in the user's code."""
-    threads = [without_plumbing(f"{block}\n", innermost_first=True) for block in dump.partition("\nExtension")[0].strip().split("\n\n")]
+    threads = [
+        without_plumbing(f"{block}\n", innermost_first=True)
+        for block in dump.partition("\nExtension")[0].strip().split("\n\n")
+    ]
     return "".join(thread for thread in threads if thread is threads[-1] or thread.count("File") > 1).rstrip()
 
 

@@ -28,7 +28,6 @@ from repro_loader.trace.events import Failure, Finished
 from repro_loader.trace.files import OUTPUT
 
 
-
 def lead(job: Job, scenario: Scenario, groups: dict[int, tuple[int, ...]], folder: Path) -> None:
     """`groups` gives the data-parallel group of each rank, for each rank count in the run."""
     _capture_output(folder / OUTPUT)

@@ -28,7 +28,9 @@ class Leg:
     def save(self, folder: Path, rank: int, parts: list[Any], samples: int) -> None:
         # A sampler runs ahead of the loop, so one that asks is told how much was really consumed.
         asks = ["consumed" in inspect.signature(part.state_dict).parameters for part in parts]
-        states = [part.state_dict(**{"consumed": samples} if ask else {}) for part, ask in zip(parts, asks, strict=True)]
+        states = [
+            part.state_dict(**{"consumed": samples} if ask else {}) for part, ask in zip(parts, asks, strict=True)
+        ]
         (folder / f"state-{self.number}-{rank}").write_bytes(cloudpickle.dumps(states))
 
     def restore(self, folder: Path, rank: int, parts: list[Any]) -> None:

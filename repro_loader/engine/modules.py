@@ -89,3 +89,8 @@ def locate(text: str, files: ModuleFiles, search_path: list[str]) -> Named:
     search_path.insert(0, str(root))
     search_path += [str(file.parent), str(Path.cwd())]
     return Named(name, attribute)
+
+
+def load_named(text: str) -> Any:
+    """Import `FILE.py:NAME` or `MODULE:NAME` into this process."""
+    return locate(text, _installed({}), sys.path).load()

@@ -54,7 +54,9 @@ class Pipeline:
 
 
 def is_factory(target: Any) -> bool:
-    return isinstance(target, type) or (callable(target) and not hasattr(target, "__iter__") and not _is_dataset(target))
+    return isinstance(target, type) or (
+        callable(target) and not hasattr(target, "__iter__") and not _is_dataset(target)
+    )
 
 
 def is_loop(target: Any) -> bool:
@@ -70,7 +72,9 @@ def takes_env(factory: Any, params: Mapping[str, Any]) -> bool:
     try:
         signature.bind(*[None] * wanted, **params)
     except TypeError as error:
-        raise UsageError(f"the target must take `env` or no argument, but its signature is {signature}: {error}") from None
+        raise UsageError(
+            f"the target must take `env` or no argument, but its signature is {signature}: {error}"
+        ) from None
     return wanted
 
 
@@ -86,7 +90,9 @@ def build(target: Any, env: Env, params: Mapping[str, Any]) -> Pipeline:
 
 def _is_dataset(value: Any) -> bool:
     indexed = hasattr(value, "__getitem__") and hasattr(value, "__len__")
-    return isinstance(value, Dataset) or (indexed and (hasattr(value, "__getitems__") or not hasattr(value, "__iter__")))
+    return isinstance(value, Dataset) or (
+        indexed and (hasattr(value, "__getitems__") or not hasattr(value, "__iter__"))
+    )
 
 
 def _classify(made: Any, env: Env) -> tuple[Any, str]:

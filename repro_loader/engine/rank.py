@@ -72,7 +72,9 @@ class Rank:
         os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(ranks)))
         os.environ.update(GROUP_RANK="0", GROUP_WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(self.port))
         os.environ.update(TORCHELASTIC_RUN_ID=here.folder.name, TORCHELASTIC_RESTART_COUNT="0")
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = (
+            "lo0" if sys.platform == "darwin" else "lo"
+        )
         # Workers use one thread, and a float sum depends on how it is split.
         torch.set_num_threads(1)
         # A fresh interpreter would seed these from the OS; a forked one has the server's states.

@@ -26,8 +26,8 @@ _CLOSELY_WATCHED = 64
 _thread = threading.local()
 
 
-def note_rank_draws(*, loading: bool) -> None:
-    if draws := watch.look(loading=loading):
+def note_rank_draws() -> None:
+    if draws := watch.look(loading=not here.own_loop, fetching=False):
         emit(RankDraws(draws))
 
 
@@ -95,7 +95,7 @@ class _Reader:
 
     def __call__(self, fetcher: Fetcher, indices: Any) -> Any:
         number, self._fetches = self._fetches, self._fetches + 1
-        note_rank_draws(loading=not here.own_loop)
+        note_rank_draws()
         delays.before_fetch(number)
         source = _Source(_CLOSELY_WATCHED - self._samples)
 
@@ -124,7 +124,9 @@ class _Reader:
         contents = [(described.fields, described.shown) for _, described in source.loaded]
         if self._resolver is None:
             return [Sample(None, *content) for content in contents]
-        positions = list(map(self._resolver.position, indices)) if fetcher.batched else self._resolver.positions(indices)
+        positions = (
+            list(map(self._resolver.position, indices)) if fetcher.batched else self._resolver.positions(indices)
+        )
         if len(positions) != len(contents):  # the dataset made the whole batch at once
             contents = [({}, {})] * len(positions)
         return [Sample(position, *content) for position, content in zip(positions, contents, strict=True)]
@@ -138,7 +140,7 @@ def _before_reading(dataset: Any, collate: Any) -> bool:
     if is_fetching():  # a loader inside a dataset is part of that dataset
         return False
     if here.in_rank:
-        note_rank_draws(loading=not here.own_loop)
+        note_rank_draws()
         reread.check_stream(dataset)
     else:
         if here.scenario.start != "fork":

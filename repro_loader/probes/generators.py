@@ -108,7 +108,7 @@ class Watch:
                 watched.fresh, watched.settled_seed = False, watched.torch_seed
                 watched.replaced = []
 
-    def look(self, step: int | None = None, *, loading: bool = True) -> list[Draw]:
+    def look(self, step: int | None = None, *, loading: bool = True, fetching: bool = True) -> list[Draw]:
         """Return the draws since the last look."""
         if not self.active or not here.iterating:
             return []
@@ -122,7 +122,7 @@ class Watch:
                     del self._others[id(watched.generator)]
                 watched.fresh = False
             draws, self._draws = self._draws, []
-            if loading and here.scenario.experiment == "late-nudge":
+            if fetching and here.scenario.experiment == "late-nudge":
                 self._nudge_late({draw.generator for draw in draws})
             return [draw._replace(step=step) for draw in draws]
 

@@ -60,7 +60,11 @@ def _as_handle(path: str, value: Any) -> _Handle | None:
             descriptor = value.fileno()
         except (OSError, ValueError):  # closed, or a wrapper around memory
             return None
-        return _Handle(path, f"the file {value.name}", weakref.ref(value), descriptor) if _is_data_file(descriptor) else None
+        return (
+            _Handle(path, f"the file {value.name}", weakref.ref(value), descriptor)
+            if _is_data_file(descriptor)
+            else None
+        )
     if type(value) is int and value > 2 and path.rpartition(".")[2].strip("_").endswith(("fd", "descriptor", "fileno")):
         return _Handle(path, f"descriptor {value}", lambda: value, value) if _is_data_file(value) else None
     if issubclass(type(value), socket.socket) and value.type == socket.SOCK_STREAM:

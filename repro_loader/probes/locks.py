@@ -154,7 +154,9 @@ def _lock_file(original: Any, file: Any, operation: int, *args: Any) -> Any:
     def still_open() -> bool:  # closing the file releases the lock with no further call
         return os.path.realpath(link).removesuffix(" (deleted)") == path
 
-    return _acquire(_file_use(path), lambda: original(file, operation, *args), not operation & fcntl.LOCK_NB, still_open)
+    return _acquire(
+        _file_use(path), lambda: original(file, operation, *args), not operation & fcntl.LOCK_NB, still_open
+    )
 
 
 def _acquire_filelock(original: Any, lock: Any, *args: Any, **kwargs: Any) -> Any:

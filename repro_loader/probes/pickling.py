@@ -47,7 +47,11 @@ def _culprit(path: str, value: Any, error: Exception) -> tuple[str, Any]:
     """Descend to the innermost part that fails in the same way."""
     seen = {id(value)}
     while inner := next(
-        (part for part in parts(path, value, _WIDTH) if id(part[1]) not in seen and repr(_error(part[1])) == repr(error)),
+        (
+            part
+            for part in parts(path, value, _WIDTH)
+            if id(part[1]) not in seen and repr(_error(part[1])) == repr(error)
+        ),
         None,
     ):
         path, value = inner

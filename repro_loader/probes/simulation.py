@@ -88,7 +88,9 @@ def _to(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 def _create(original: Any, *args: Any, **kwargs: Any) -> Any:
     if cuda_index(kwargs.get("device")) is not None:
         return _placed(original(*args, **{**kwargs, "device": "cpu"}), "cuda")
-    return _placed(original(*args, **kwargs), "pinned") if kwargs.pop("pin_memory", False) else original(*args, **kwargs)
+    return (
+        _placed(original(*args, **kwargs), "pinned") if kwargs.pop("pin_memory", False) else original(*args, **kwargs)
+    )
 
 
 @contextmanager
@@ -139,7 +141,11 @@ def simulating_devices(count: int) -> Iterator[None]:
         "record_stream": nothing,
     }
     with Patches() as patches:
-        for owner, table in ((torch.cuda, shared | cuda), (torch.accelerator, shared | accelerator), (torch.Tensor, tensor)):
+        for owner, table in (
+            (torch.cuda, shared | cuda),
+            (torch.accelerator, shared | accelerator),
+            (torch.Tensor, tensor),
+        ):
             for name, value in table.items():
                 patches.set(owner, name, value)
         patches.wrap_class(torch, "Stream", lambda real, *args, **kwargs: _Stream(*args, **kwargs), _Stream)

@@ -1,0 +1,1 @@
+"""The result of a check, and its forms as text and JSON."""

@@ -1,0 +1,3 @@
+from repro_loader.cli import main
+
+raise SystemExit(main())

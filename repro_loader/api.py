@@ -1,0 +1,92 @@
+"""The functions that users call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from repro_loader.errors import NotChecked, UsageError
+from repro_loader.investigation import investigate, investigate_disjoint
+from repro_loader.report.model import Report
+from repro_loader.scenario.options import Options
+from repro_loader.scenario.profiles import PROFILES
+from repro_loader.scenario.scenario import Delays, Scenario
+from repro_loader.trace.trace import Trace
+
+
+def check(target: Any, **options: Any) -> Report:
+    """Run every check on `target` and return the report. It does not raise for findings: see `Report.ok`.
+
+    The target is a loader, dataset or sampler, a function of `env` that returns one, a generator function that is your
+    own loop, or `"FILE.py:FUNCTION"`. The options are those of `repro-loader check`.
+    """
+    return investigate(target, Options.parse(options))
+
+
+def _require(report: Report, essential: Sequence[str]) -> Report:
+    __tracebackhide__ = True
+    report.raise_for_errors()
+    checks = [check for check in report.checks if check.name in essential]
+    if all(check.status == "not-checked" for check in checks):
+        raise NotChecked(f"{report.target}: {checks[0].name} was not checked: {checks[0].reason}", report)
+    return report
+
+
+def assert_deterministic(target: Any, **options: Any) -> Report:
+    """Assert that one seed gives one output, whatever the timing, the start method and the process counts.
+
+    Like the other assertions, it raises `CheckFailed` for an error, and `NotChecked` if there was nothing to look at.
+    """
+    __tracebackhide__ = True
+    return _require(investigate(target, Options.parse(options), ["determinism"]), ["nondeterministic"])
+
+
+def assert_exclusive(target: Any, **options: Any) -> Report:
+    """Assert that no two ranks, workers or threads are ever inside one marked section."""
+    __tracebackhide__ = True
+    return _require(investigate(target, Options.parse(options), ["locks"]), ["lock-overlap", "lock-order"])
+
+
+def assert_sharded(target: Any, **options: Any) -> Report:
+    """Assert that in each epoch the ranks and workers together deliver the data as `coverage` says."""
+    __tracebackhide__ = True
+    return _require(investigate(target, Options.parse(options), ["coverage"]), ["shard-overlap", "missing-samples"])
+
+
+def assert_pinned(target: Any, **options: Any) -> Report:
+    """Assert that each rank pins on its own device, and that no worker touches one."""
+    __tracebackhide__ = True
+    return _require(investigate(target, Options.parse(options), ["devices"]), ["wrong-pin-device", "not-pinned"])
+
+
+def assert_disjoint(train: Any, validation: Any, **options: Any) -> Report:
+    """Assert that two targets have no sample in common, also when ranks that are seeded apart each make the split."""
+    __tracebackhide__ = True
+    return _require(investigate_disjoint(train, validation, Options.parse(options)), ["shard-overlap"])
+
+
+def record(target: Any, **options: Any) -> Trace:
+    """Run one scenario and return its trace, for assertions of your own.
+
+    `ranks`, `workers` and `start` take one value each, and default to 1, 0 and fork. There are no delays unless
+    `delays` is given. A crash or a hang raises `CheckFailed`, and a scenario that does not apply `NotChecked`.
+    """
+    __tracebackhide__ = True
+    parsed = Options.parse({"delays": "off", **options})
+    counts = {name: values for name in ("ranks", "workers", "start") if (values := getattr(parsed, name))}
+    for name, values in counts.items():
+        if len(values) > 1:
+            raise UsageError(f"{name}: record runs one scenario, but got {values}")
+    scenario = Scenario(
+        **{name: values[0] for name, values in counts.items()},
+        seed=parsed.seed,
+        epochs=parsed.epochs or PROFILES[parsed.profile].epochs,
+        seeding=parsed.seeding or "same",
+        delays={"off": None, "stalls": Delays("stall-worker")}.get(parsed.delays, Delays("jitter")),
+        max_batches=parsed.max_batches or Scenario.max_batches,
+    )
+    report = investigate(target, Options.parse({**parsed.given(), "seeding": scenario.seeding}), [], [scenario])
+    report.raise_for_errors()
+    if not report.traces[0].completed:
+        raise NotChecked(f"{report.target}: {report.notes[0]}", report)
+    return report.traces[0]

@@ -1,0 +1,226 @@
+"""Each epoch, the ranks and workers together must deliver the data as the coverage policy says."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from repro_loader.checks import first_pass
+from repro_loader.checks.compare import BATCH, INDEX, KEY, columns
+from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.identity import Ledger, ledgers, loaders_in, unnamed_ledger
+from repro_loader.checks.statements import Fact, Note, Passed, Statements, Unchecked
+from repro_loader.checks.tally import Tally, copies
+from repro_loader.scenario.scenario import counted
+from repro_loader.trace.events import Fetch
+from repro_loader.trace.trace import Trace
+
+_NAMES = ("shard-overlap", "missing-samples")
+SINGLE_GPU = (
+    "every rank delivers all the data, as a single-GPU pipeline would; "
+    "if it is meant for several ranks, pass ranks= (--ranks 1,2)"
+)
+_EPOCHS_TO_RULE_OUT_CHANCE = 6
+_SMALLEST_EXPECTED_SHARE = 10
+
+
+def judge(evidence: Evidence) -> Statements:
+    single = ignores_ranks(evidence)
+    reported: set[tuple[object, ...]] = set()
+    for trace in evidence.plain:
+        for statement in _judge_run(evidence, trace, single):
+            if not isinstance(statement, Fact):
+                yield statement
+            # Runs that differ in less than this would only repeat the finding, each at the price of another run.
+            elif (kind := (statement.name, trace.scenario.readers, trace.scenario.seeding)) not in reported:
+                if trace.scenario.start == evidence.plain[0].scenario.start or not reported:
+                    reported.add(kind)
+                    yield evidence.under_other_seeding(statement, lambda twin: _is_clean(evidence, twin, single))
+    if single:
+        yield from (Unchecked(name, f"workers were checked, ranks were not: {SINGLE_GPU}") for name in _NAMES)
+
+
+def _is_clean(evidence: Evidence, trace: Trace, single: bool) -> bool:
+    return not any(isinstance(statement, Fact) for statement in _judge_run(evidence, trace, single))
+
+
+def ignores_ranks(evidence: Evidence) -> bool:
+    """Tell whether this looks like a single-GPU pipeline that nobody asked to check on several ranks."""
+    runs = [trace for trace in evidence.plain if evidence.is_distributed(trace) and trace.epochs]
+    asked = evidence.options.ranks is not None
+    return bool(runs) and not asked and all(_each_rank_has_everything(evidence, trace) for trace in runs)
+
+
+def _each_rank_has_everything(evidence: Evidence, trace: Trace) -> bool:
+    reference = evidence.reference(trace)
+    if evidence.is_distributed(reference) or not reference.epochs:
+        return False
+    passes = evidence.passes(trace, 0)
+    ours, usual = (unnamed_ledger(evidence, each, 0) for each in (trace, reference))
+    if isinstance(ours, str) or isinstance(usual, str):
+        if not trace.truncated:
+            whole = sum(batch.volume for batch in reference.epochs[0][0].batches)
+            return all(sum(batch.volume for batch in each.batches) >= 0.75 * whole for each in passes)
+    elif ours.complete and usual.complete:
+        shares = Counter(item.rank for item in ours.items)
+        dropped = (ours.batch - 1) * ours.workers if ours.drop_last else 0
+        return all(shares[each.rank] >= max(len(usual.items) - dropped, 0.51 * len(usual.items)) for each in passes)
+    tables = [columns([each]) for each in passes]
+    name = next((name for name in (KEY, INDEX) if name in tables[0]), BATCH)
+    return trace.scenario.seeding != "same" or all(table.get(name) == tables[0].get(name) for table in tables)
+
+
+def _judge_run(evidence: Evidence, trace: Trace, single: bool) -> Statements:
+    if not trace.epochs:
+        return
+    yield from _empty_epochs(trace)
+    yield from _idle_members(evidence, trace)
+    policy, reference = _policy(evidence, trace), evidence.reference(trace)
+    if policy != evidence.options.coverage:
+        yield Note("The smallest scenario repeats samples or takes a subset, so coverage was judged as `any`.")
+    for epoch in range(len(trace.epochs)):
+        pair = ledgers(evidence, trace, epoch, 1 if single else None)
+        if isinstance(pair, str):
+            yield from (Unchecked(name, pair) for name in _NAMES)
+        elif not pair[1].items:
+            yield from (Unchecked(name, "the smallest scenario delivered nothing") for name in _NAMES)
+        elif pair[0].complete and pair[1].complete:
+            yield from _judge_epoch(evidence, trace, epoch, policy, *pair)
+        elif not reference.truncated and trace.scenario.max_batches < reference.scenario.max_batches:
+            continue  # a short run for another purpose; its full twin is judged
+        else:
+            yield from _judge_prefix(trace, reference, policy, *pair)
+
+
+def _size(evidence: Evidence, reference: Trace, usual: Ledger) -> int | None:
+    """Return the size of the dataset, where indices tell it."""
+    loaders = loaders_in(reference, 0)
+    if usual.kind != "index" or not loaders:
+        return None
+    whole = not evidence.is_distributed(reference) or all(each.size == sum(each.parts) for each in loaders)
+    return loaders[0].size if whole else None
+
+
+def _policy(evidence: Evidence, trace: Trace) -> str:
+    reference = evidence.reference(trace)
+    if evidence.options.coverage != "auto":
+        return evidence.options.coverage
+    found = [ledgers(evidence, reference, epoch) for epoch in range(len(reference.epochs))]
+    epochs = [pair[0] for pair in found if not isinstance(pair, str) and pair[0].items]
+    for usual in epochs:
+        if not usual.complete:
+            if usual.kind != "count" and first_pass.pass_length(usual) is None:
+                return "any"
+        elif usual.kind in ("key", "index"):
+            tally = Tally.of(usual, usual, _size(evidence, reference, usual))
+            own_repeats = sum(
+                len(share) - len({item.identity for item in share}) for share in usual.by_reader().values()
+            )
+            # Samples that only different readers have in common are a fault even in the smallest scenario.
+            by_design = tally.breach("auto") and (own_repeats or not tally.repeats)
+            if by_design or len(usual.counts().keys() - epochs[0].counts().keys()) >= usual.tail:
+                return "any"
+    return "auto"
+
+
+def _judge_epoch(evidence: Evidence, trace: Trace, epoch: int, policy: str, ours: Ledger, usual: Ledger) -> Statements:
+    reference = evidence.reference(trace)
+    runs, size = [trace, reference], _size(evidence, reference, usual)
+    if size is not None and policy != "auto" and size - len(usual.items) >= usual.tail:
+        size = None  # the sampler keeps to a part of the dataset
+    tally = Tally.of(ours, usual, size)
+    yield from map(Passed, _NAMES)
+    if ours.kind == "count":
+        yield Note(
+            "No field of a sample is the same in every epoch, so coverage compared counts alone; key= says more."
+        )
+    if any(each.swept for each in trace.epochs[epoch]):
+        yield Note(f"Beyond the first {trace.scenario.max_batches} batches: indices requested, contents not checked.")
+    # Readers may agree if that is what it takes to give what a single reader gives.
+    matches = trace is not reference and (ours.counts() - usual.counts()).total() < ours.tail
+    if (policy == "any" or trace is reference) and not matches and (twins := copies(ours)):
+        yield Fact("shard-overlap", f"{twins[0].capitalize()} and {twins[1]} deliver the very same samples.", runs)
+    elif policy == "any":
+        return
+    elif (name := tally.breach(policy)) == "shard-overlap":
+        gaps = f", and {tally.missing} are never delivered" if tally.missing else ""
+        verb = "deliveries are repeats" if tally.repeats > 1 else "delivery is a repeat"
+        message = f"Epoch {epoch} delivers {len(ours.items)} samples for {tally.size}: {tally.repeats} {verb}{gaps}."
+        yield Fact(name, message, runs, tally.repeat_witness() + (tally.gap_witness() if tally.missing else []))
+    elif name:
+        message = f"Epoch {epoch} never delivers {tally.missing} of the {tally.size} samples."
+        yield Fact(name, message, runs, tally.gap_witness())
+    elif policy == "auto" and tally.repeats:
+        yield Note('Some epochs end with a few repeated samples. For evaluation, pass coverage="exact".')
+    elif policy == "auto" and tally.missing:
+        yield Note('Some epochs drop a few samples at their end. For evaluation, pass coverage="exact".')
+        if epoch == 1:
+            yield from _always_dropped(evidence, trace, tally)
+
+
+def _drops_the_same(evidence: Evidence, trace: Trace) -> bool:
+    pairs = [ledgers(evidence, trace, epoch) for epoch in range(len(trace.epochs))]
+    orders = [tuple(item.identity for item in pair[0].items) for pair in pairs if not isinstance(pair, str)]
+    return len(set(orders)) > 1 and len(set(map(frozenset, orders))) == 1
+
+
+def _always_dropped(evidence: Evidence, trace: Trace, tally: Tally) -> Iterator[Fact]:
+    scenario = trace.scenario
+    varied = scenario.attempt or scenario.delays or scenario.hash_seed != 1 or scenario.seeding == "per-rank"
+    if varied or len(tally.ours.counts()) < len(tally.ours.items) or not _drops_the_same(evidence, trace):
+        return
+    longer = evidence.ask(scenario.but(epochs=max(scenario.epochs, _EPOCHS_TO_RULE_OUT_CHANCE)))
+    if longer and _drops_the_same(evidence, longer):
+        message = f"The order is shuffled, yet every epoch drops the same {counted(tally.missing, 'sample')}."
+        runs = [longer, evidence.reference(trace)]
+        yield Fact("missing-samples", message, runs, tally.gap_witness(), circumstance="same-tail")
+
+
+def _judge_prefix(trace: Trace, reference: Trace, policy: str, ours: Ledger, usual: Ledger) -> Statements:
+    runs, length = [trace, reference], first_pass.pass_length(usual)
+    cycles = length is not None and length < len(usual.items)
+    if policy != "any" and length and ours.kind != "count" and (found := first_pass.breach(ours, usual, length)):
+        yield Fact(found[0], found[1], runs, found[2])
+    elif twins := copies(ours):
+        yield Fact("shard-overlap", f"{twins[0].capitalize()} and {twins[1]} deliver the very same samples.", runs)
+    noisy = ours.kind in ("content", "count") and not cycles and any(fetch.draws for fetch in reference.of(Fetch))
+    if noisy:
+        yield Unchecked(
+            "shard-overlap", "only a prefix of random samples was read; pass key= to say where their ids are"
+        )
+    else:
+        yield Passed("shard-overlap")
+    if cycles or policy == "any":
+        yield Passed("missing-samples")
+    else:
+        yield Unchecked("missing-samples", "only a prefix of each epoch was read; raise max_batches= to read it all")
+
+
+def _empty_epochs(trace: Trace) -> Iterator[Fact]:
+    delivered = [any(each.batches for each in passes) for passes in trace.epochs]
+    loaders = loaders_in(trace, 0)
+    size = max((loader.size or 0 for loader in loaders), default=trace.epochs[0][0].declared or 0)
+    if size and not any(delivered):
+        # With `drop_last`, data that fills a batch may still be too little for one batch on each reader.
+        batch = max((loader.batch_size or 1 for loader in loaders if loader.drop_last), default=0)
+        if not 0 < batch <= size < batch * trace.scenario.readers:
+            yield Fact("missing-samples", f"The data has length {size}, yet nothing is delivered.", [trace])
+    elif delivered[0] and not all(delivered):
+        message = f"Epoch {delivered.index(False)} delivers nothing: the first epoch may have used up an iterator."
+        yield Fact("missing-samples", message, [trace])
+
+
+def _idle_members(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
+    loaders = loaders_in(trace, 0)
+    if trace.truncated or not loaders or len({str(loader.members) for loader in loaders}) > 1:
+        return
+    positions = [sample.position for fetch in trace.of(Fetch) for sample in fetch.samples]
+    if not positions or None in positions:
+        return
+    total, reference = sum(loaders[0].parts), evidence.reference(trace)
+    for number, first, end in loaders[0].members:
+        # A small member can be missed by chance, or fall into the tail.
+        expected = len(positions) * (end - first) / total
+        if expected >= _SMALLEST_EXPECTED_SHARE and not any(first <= (each or 0) < end for each in positions):
+            message = f"Member {number} of the ConcatDataset never contributes a sample."
+            yield Fact("missing-samples", message, [trace, reference], [f"never delivered: {first} to {end - 1}"])

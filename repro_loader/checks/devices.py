@@ -1,0 +1,66 @@
+"""Each rank must pin on its own device, pinned batches must be pinned, and workers must leave devices alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from repro_loader.checks.coverage import SINGLE_GPU, ignores_ranks
+from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.statements import Fact, Note, Statements, Unchecked, listed, status
+from repro_loader.scenario.names import FAMILIES
+from repro_loader.trace.events import Devices, DeviceUse, Failure, Loader, PinnedBatch
+from repro_loader.trace.trace import Trace
+
+
+def judge(evidence: Evidence) -> Statements:
+    runs = [trace for trace in evidence.traces if trace.of(Devices)]
+    single = ignores_ranks(evidence)
+    for trace in runs:
+        yield from () if single else _wrong_device(trace)
+        for use in trace.of(DeviceUse):
+            if use.worker is not None:
+                message = (
+                    f"A worker {use.action}, which fails under fork and costs a CUDA context per worker under spawn."
+                )
+                yield Fact("cuda-in-worker", message, [trace], [f"{use.who} {use.action}"], use.site)
+        for batch in trace.of(PinnedBatch):
+            if batch.unpinned:
+                message = (
+                    f"The loader has pin_memory=True, but a tensor in its {batch.container} batch arrives unpinned."
+                )
+                yield Fact(
+                    "not-pinned",
+                    message,
+                    [trace],
+                    [f"not pinned: {listed(path or 'the batch' for path in batch.unpinned)}"],
+                )
+    whole = [trace for trace in runs if trace.completed]
+    if not whole:
+        errors = [failure.error for trace in runs for failure in trace.of(Failure)]
+        reason = f"the pipeline did not run with devices: {errors[0]}" if errors else "no run with devices ended"
+        yield from (Unchecked(name, reason) for name in FAMILIES["devices"])
+        return
+    used = [trace for trace in whole if trace.of(DeviceUse)]
+    if used:
+        kinds = {"simulated" if event.simulated else "real" for trace in used for event in trace.of(Devices)}
+        yield Note(f"Devices: {' and '.join(sorted(kinds))}.")
+    pins = any(loader.pins for trace in whole for loader in trace.of(Loader))
+    reason = "the loader does not pin" if not used else SINGLE_GPU if single else "only one rank ran"
+    yield status("wrong-pin-device", any(trace.scenario.ranks > 1 for trace in used) and not single, reason)
+    yield status("not-pinned", pins and any(trace.of(PinnedBatch) for trace in whole), "no loader has pin_memory=True")
+    yield status("cuda-in-worker", any(trace.workers for trace in whole), "no DataLoader started a worker")
+
+
+def _wrong_device(trace: Trace) -> Iterator[Fact]:
+    uses = [use for use in trace.of(DeviceUse) if use.worker is None]
+    pairs = {(use.rank, use.device) for use in uses}
+    # Any one-to-one assignment will do.
+    if len(pairs) == len({rank for rank, _ in pairs}) == len({device for _, device in pairs}) == trace.scenario.ranks:
+        return
+    for use in (use for use in uses if use.device != use.rank and trace.scenario.ranks > 1):
+        thread = "its main thread" if use.thread == "MainThread" else f"thread {use.thread!r}"
+        message = f"Rank {use.rank} {use.action} with device {use.device} in use, which opens a context on another rank's GPU."
+        kind = "simulated" if trace.of(Devices)[0].simulated else "real"
+        witness = [f"rank {use.rank}, {thread}: device {use.device} instead of {use.rank} ({kind} devices)"]
+        yield Fact("wrong-pin-device", message, [trace], witness, use.site)
+        return

@@ -1,0 +1,119 @@
+"""The draws behind delivered batches, and which of them use the same random numbers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from repro_loader.checks.evidence import Evidence
+from repro_loader.trace.digest import combine
+from repro_loader.trace.events import Draw, RankDraws, reader_name
+from repro_loader.trace.trace import Trace
+
+
+class Use(NamedTuple):
+    draw: Draw
+    rank: int
+    worker: int | None
+    batch: int | None  # None outside a fetch
+    position: int | None = None
+    content: str = ""
+
+    @property
+    def where(self) -> str:
+        sample = "" if self.position is None else f", sample {self.position}"
+        return f"{reader_name(self.rank, self.worker)} (batch {self.batch}{sample})"
+
+
+def uses(evidence: Evidence, trace: Trace, epoch: int) -> list[Use]:
+    def gather() -> Iterator[Use]:
+        passes = evidence.passes(trace, epoch)
+        for event in trace.of(RankDraws):
+            if trace.epoch_of(event) == epoch and any(each.rank == event.rank for each in passes):
+                yield from (Use(draw, event.rank, None, None) for draw in event.draws)
+        for each in passes:
+            # A wrapper may deliver one fetch twice, which draws nothing more.
+            for number, fetch in {id(fetch): (number, fetch) for number, fetch in enumerate(each.fetches)}.values():
+                for draw in fetch.draws:
+                    whole = draw.step is None or draw.step >= len(fetch.samples) or not fetch.samples[draw.step].fields
+                    sample = None if whole else fetch.samples[draw.step or 0]
+                    identity = (sample.position, combine(sample.fields)) if sample else (None, fetch.digest)
+                    yield Use(draw, each.rank, fetch.worker, number, *identity)
+
+    return evidence.remember(("uses", trace, epoch), lambda: list(gather()))
+
+
+def duplicates(found: list[Use]) -> dict[tuple[str, bool], tuple[Use, Use]]:
+    """Return an example for each `(generator, whether only different ranks are involved)`."""
+    by_start: dict[str, list[Use]] = defaultdict(list)
+    fresh: dict[str, int] = defaultdict(int)
+    for use in found:
+        if use.batch is not None:
+            by_start[use.draw.start].append(use)
+            fresh[use.draw.generator] += use.draw.fresh
+    pairs = defaultdict(list)
+    for group in by_start.values():
+        for number, later in enumerate(group):
+            others = [use for use in group[:number] if _are_different_steps(use, later)]
+            if others:
+                earlier = min(others, key=lambda use: use.rank != later.rank)
+                pairs[later.draw.generator, earlier.rank != later.rank].append((earlier, later))
+    # Seeds that are drawn from a small range collide now and then.
+    return {
+        key: examples[0]
+        for key, examples in pairs.items()
+        if any(not later.draw.fresh for _, later in examples) or 4 * len(examples) >= fresh[key[0]]
+    }
+
+
+def _are_different_steps(one: Use, other: Use) -> bool:
+    if (one.rank, one.batch, one.draw.step) == (other.rank, other.batch, other.draw.step):
+        return False  # an image and its mask
+    # A sample that is delivered again, with the seed that belongs to it, is the sampler's business.
+    same_index = one.position is not None and (one.rank, one.position) == (other.rank, other.position)
+    return not (one.draw.fresh and other.draw.fresh and (same_index or one.content == other.content))
+
+
+def repeats(first: list[Use], second: list[Use]) -> dict[str, bool]:
+    """Return the generators that give the same numbers in both epochs, and whether each is keyed by the sample."""
+    found = {}
+    for generator in dict.fromkeys(use.draw.generator for use in first):
+        ours, theirs = ([use for use in epoch if use.draw.generator == generator] for epoch in (first, second))
+        if _same_for_each_sample(ours, theirs):
+            found[generator] = True
+        elif theirs and _same_for_each_reader(ours, theirs):
+            found[generator] = False
+    return found
+
+
+def _same_for_each_sample(ours: list[Use], theirs: list[Use]) -> bool:
+    seeded = [[use for use in epoch if use.draw.fresh and use.batch is not None] for epoch in (ours, theirs)]
+    if 2 * len(seeded[0]) <= len(ours):
+        return False
+    before, after = ({(use.position, use.content, use.draw.start) for use in epoch} for epoch in seeded)
+    both = {entry[0] for entry in before} & {entry[0] for entry in after}
+    before, after = ({entry for entry in epoch if entry[0] in both} for epoch in (before, after))
+    return len(before & after) >= max(4, 0.75 * min(len(before), len(after)))
+
+
+def _same_for_each_reader(ours: list[Use], theirs: list[Use]) -> bool:
+    readers: dict[tuple[int, int | None], tuple[list[Use], list[Use]]] = defaultdict(lambda: ([], []))
+    for side, epoch in enumerate((ours, theirs)):
+        for use in epoch:
+            readers[use.rank, use.worker][side].append(use)
+    compared = []
+    for before, after in readers.values():
+        # From one start, other samples may draw other amounts, so only the starts of streams must agree.
+        steps = [
+            (a, b)
+            for n, (a, b) in enumerate(zip(before, after, strict=False))
+            if n == 0 or a.draw.fresh or b.draw.fresh
+        ]
+        compared += [a.draw.start == b.draw.start for a, b in steps]
+    per_sample = sum(use.draw.fresh and use.draw.step is not None for use in ours) > len(readers)
+    # Fixed seeds for each sample, under fresh noise from elsewhere, do not make the epoch repeat.
+    refreshed = per_sample and any(
+        a.position == b.position and a.content != b.content for a, b in zip(ours, theirs, strict=False)
+    )
+    return bool(compared) and all(compared) and not refreshed

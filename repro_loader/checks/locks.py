@@ -1,0 +1,119 @@
+"""Marked sections must be exclusive and guarded by one lock, and locks must be taken in one order."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.statements import Fact, Statements, listed, status
+from repro_loader.trace.events import EpochStart, Event, LockWait, SectionVisit
+from repro_loader.trace.trace import Trace
+
+_LONGEST_CYCLE = 5
+
+
+def judge(evidence: Evidence) -> Statements:
+    # A run that crashed or hung may show the cause.
+    runs = [trace for trace in evidence.traces if trace.scenario.experiment in (None, "scout")]
+    sections = [(trace, visits) for trace in runs for visits in _visits_by_section(trace)]
+    overlaps = [fact for trace, visits in sections for fact in _overlap(trace, visits)]
+    yield from overlaps
+    for trace, visits in sections:
+        yield from _unshared(trace, visits, bool(overlaps))
+    for trace in runs:
+        yield from _inversion(trace)
+    contended = any(len(set(map(_holder, visits))) > 1 for _, visits in sections)
+    reason = "no section had two holders" if sections else "no code is marked with section() or sections="
+    yield from (status(name, contended, reason) for name in ("lock-overlap", "lock-not-shared"))
+    yield status("lock-order", any(trace.of(LockWait) for trace in runs), "no lock was taken while another was held")
+
+
+def _holder(event: Event) -> str:
+    return event.who if event.thread == "MainThread" else f"{event.who} thread {event.thread!r}"
+
+
+def _visits_by_section(trace: Trace) -> Iterator[list[SectionVisit]]:
+    by_name = defaultdict(list)
+    for visit in trace.sections:
+        by_name[visit.name].append(visit)
+    yield from by_name.values()
+
+
+def _guards(visit: SectionVisit) -> str:
+    return listed(lock.name for lock in visit.locks) or "no lock"
+
+
+def _overlap(trace: Trace, visits: list[SectionVisit]) -> Iterator[Fact]:
+    inside = visits[0]
+    for visit in visits[1:]:
+        if visit.overlaps(inside):
+            witness = [
+                f"{_holder(each)}: {(each.entered - inside.entered) / 1e6:.3f} to "
+                f"{(each.left - inside.entered) / 1e6:.3f} ms, holding {_guards(each)}"
+                for each in (inside, visit)
+            ]
+            message = f"Two holders were inside section {visit.name!r} at once."
+            yield Fact("lock-overlap", message, [trace], witness, visit.site)
+            return
+        inside = max(inside, visit, key=lambda each: each.left)
+
+
+def _identities(visit: SectionVisit) -> set[str]:
+    return {lock.identity.removeprefix("leader:") for lock in visit.locks}
+
+
+def _unshared(trace: Trace, visits: list[SectionVisit], overlapped: bool) -> Iterator[Fact]:
+    # Building comes before loading, so the two need no lock between them.
+    began = {start.rank: start.time for start in reversed(trace.of(EpochStart))}
+    for building in (False, True):
+        stage = [visit for visit in visits if (visit.entered < began.get(visit.rank, visit.left)) == building]
+        kinds = list({(_holder(visit), frozenset(_identities(visit))): visit for visit in stage}.values())
+        apart = (
+            (a, b) for a in kinds for b in kinds if _holder(a) != _holder(b) and not _identities(a) & _identities(b)
+        )
+        pair = max(apart, key=lambda pair: bool(pair[0].locks), default=None)
+        if pair is None:
+            continue
+        witness = [f"{_holder(visit)} holds {_guards(visit)}" for visit in pair]
+        if pair[0].locks:
+            same = _guards(pair[0]) == _guards(pair[1])
+            how = "each holder has a lock of its own" if same else "its holders have no lock in common"
+            message = f"Section {pair[0].name!r} is not exclusive: {how}."
+            yield Fact("lock-not-shared", message, [trace], witness, pair[1].site)
+        elif not overlapped and trace.scenario.start == "fork":  # a spawned worker cannot tell a semaphore's kind
+            message = f"No lock was seen around section {pair[0].name!r}, though its holders never overlapped."
+            yield Fact("lock-not-shared", message, [trace], witness, pair[0].site, "unseen-lock")
+
+
+def _could_meet(trace: Trace, one: LockWait, other: LockWait) -> bool:
+    """Tell whether two threads could stand at these waits at the same time."""
+    if {lock.identity for lock in one.locks} & {lock.identity for lock in other.locks}:
+        return False  # a common outer lock
+    # Another worker could have been given either sample.
+    swappable = one.worker is not None and trace.scenario.workers > 1 and not one.wanted.identity.startswith("thread:")
+    return _holder(one) != _holder(other) or swappable
+
+
+def _cycle(trace: Trace, chain: list[LockWait], waits: list[LockWait]) -> list[LockWait] | None:
+    if len(chain) > 1 and chain[-1].wanted in chain[0].locks:
+        return chain
+    for wait in waits if len(chain) < _LONGEST_CYCLE else ():
+        fits = chain[-1].wanted in wait.locks and all(_could_meet(trace, wait, earlier) for earlier in chain)
+        if fits and (cycle := _cycle(trace, [*chain, wait], waits)):
+            return cycle
+    return None
+
+
+def _inversion(trace: Trace) -> Iterator[Fact]:
+    waits = list({(_holder(wait), wait.wanted, *wait.locks): wait for wait in trace.of(LockWait)}.values())
+    # Only a lock that is both held and waited for can be part of a cycle.
+    held = {lock for wait in waits for lock in wait.locks}
+    waits = [wait for wait in waits if wait.wanted in held]
+    if cycle := next(filter(None, (_cycle(trace, [wait], waits) for wait in waits)), None):
+        witness = [
+            f"{_holder(wait)} takes {wait.wanted.name} while holding {listed(lock.name for lock in wait.locks)}, at {wait.site}"
+            for wait in cycle
+        ]
+        message = "Locks are taken in opposite orders, which deadlocks when the two paths meet."
+        yield Fact("lock-order", message, [trace], witness, cycle[-1].site)

@@ -1,0 +1,134 @@
+"""Random streams must differ between readers and epochs, follow the seed, and leave the trainer's alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from repro_loader.checks.compare import INDEX, batch_difference, columns, id_column
+from repro_loader.checks.determinism import is_repeatable
+from repro_loader.checks.draws import Use, duplicates, repeats, uses
+from repro_loader.checks.effects import effect_of
+from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.statements import Fact, Passed, Statements, Unchecked, listed, status
+from repro_loader.trace.events import Fetch, Reseed
+from repro_loader.trace.trace import Trace
+
+_MAX_SUSPECTS = 8  # each costs a run
+
+
+def judge(evidence: Evidence) -> Statements:
+    runs = [trace for trace in evidence.plain if not (trace.scenario.delays or trace.scenario.attempt) and trace.epochs]
+    yield from _duplicates(evidence, runs)
+    yield from _repeats(evidence, runs)
+    yield from _seed(evidence)
+    for trace, reseed in evidence.events(Reseed):
+        message = f"Loading reseeds the global generator of {reseed.generator} in the training process."
+        witness = [
+            f"{reseed.who}, epoch {trace.epoch_of(reseed)}: dropout and all else now draw from the loader's seed"
+        ]
+        yield Fact("global-rng-clobbered", message, [trace], witness, reseed.site.strip("?"))
+    found = [(trace, use) for trace in runs for use in uses(evidence, trace, 0)]
+    in_fetches = any(use.batch is not None for _, use in found)
+    yield status("duplicate-randomness", in_fetches, "no fetch draws random numbers")
+    drawing = any(len(trace.epochs) > 1 for trace, use in found if use.batch is not None or not _is_trainers(use))
+    several = any(len(trace.epochs) > 1 for trace in runs)
+    yield status("repeated-epoch", drawing, "nothing draws random numbers" if several else "no run had a second epoch")
+    in_rank = any(fetch.worker is None for _, fetch in evidence.events(Fetch)) or any(
+        not trace.workers for trace in runs
+    )
+    yield status("global-rng-clobbered", in_rank, "no run loaded samples in the training process")
+
+
+def _is_trainers(use: Use) -> bool:
+    """A global generator as the harness or torch seeded it."""
+    return use.draw.generator.startswith("global") and " seeded at " not in use.draw.generator
+
+
+def _describe(generator: str) -> tuple[str, str]:
+    """Return a generator's kind, and the line that made or seeded it."""
+    name = generator.rpartition("#")[0] or generator
+    for verb in (" made at ", " seeded at "):
+        name, _, site = name.partition(verb)
+        if site:
+            break
+    return f"the {name} generator" if name.startswith("global") else f"a {name}", site
+
+
+def _duplicates(evidence: Evidence, runs: list[Trace]) -> Iterator[Fact]:
+    suspects: dict[tuple[str, bool, str], tuple[Trace, int, Use, Use]] = {}
+    for trace in runs:
+        for epoch in range(len(trace.epochs)):
+            for (generator, across_ranks), pair in duplicates(uses(evidence, trace, epoch)).items():
+                suspects.setdefault(
+                    (generator, across_ranks, trace.scenario.seeding * across_ranks), (trace, epoch, *pair)
+                )
+    ordered = sorted(suspects.items(), key=lambda item: item[0][1])
+    for (generator, across_ranks, seeding), (trace, epoch, first, second) in ordered[:_MAX_SUSPECTS]:
+        circumstance = "ranks-seeded-alike" if across_ranks else ""
+        if seeding == "same":
+            twin = evidence.ask(trace.scenario.but(seeding="per-rank"))
+            if twin is None:
+                continue
+            if (generator, True) not in duplicates(uses(evidence, twin, epoch)):
+                circumstance = "textbook"
+        if effect_of(evidence, trace, generator).kind != "content":
+            continue
+        who = "ranks" if across_ranks else "samples" if first.worker == second.worker else "workers"
+        kind, site = _describe(generator)
+        message = f"Two {who} draw the same random numbers from {kind}, so they get the same augmentation."
+        witness = [f"epoch {epoch}: {first.where} and {second.where} start from one state"]
+        yield Fact("duplicate-randomness", message, [trace], witness, site, circumstance)
+
+
+def _repeats(evidence: Evidence, runs: list[Trace]) -> Iterator[Fact]:
+    suspects: dict[tuple[str, bool], tuple[Trace, int, bool]] = {}
+    for trace in runs:
+        for epoch in range(1, len(trace.epochs)):
+            for generator, keyed in repeats(uses(evidence, trace, epoch - 1), uses(evidence, trace, epoch)).items():
+                before, after = (columns(trace.epochs[each]) for each in (epoch - 1, epoch))
+                column = id_column(before, after)
+                same_order = column is None or before[column] == after[column]
+                suspects.setdefault((generator, same_order), (trace, epoch, keyed))
+    for (generator, same_order), (trace, epoch, keyed) in list(suspects.items())[:_MAX_SUSPECTS]:
+        effect, (kind, site) = effect_of(evidence, trace, generator), _describe(generator)
+        before, after = (columns(trace.epochs[each]) for each in (epoch - 1, epoch))
+        if effect.kind == "order" and before[effect.column] == after.get(effect.column):
+            message = f"Epoch {epoch} comes in the same shuffled order as epoch {epoch - 1}."
+            witness = [f"{kind} starts both from one state", *_first_samples(trace, effect.column)]
+            yield Fact("repeated-epoch", message, [trace], witness, site)
+        elif effect.kind == "content":
+            indices = columns(trace.epochs[0][:1]).get(INDEX, [])
+            fixed = keyed and same_order and indices[:-1] == sorted(indices[:-1])  # type: ignore[type-var]
+            message = f"Epoch {epoch} gets the same random augmentation as epoch {epoch - 1}."
+            witness = [f"{kind} gives {'each sample' if keyed else 'each reader'} the same numbers in both"]
+            yield Fact("repeated-epoch", message, [trace], witness, site, "fixed-noise" if fixed else "")
+
+
+def _first_samples(trace: Trace, column: str) -> list[str]:
+    values = columns(trace.epochs[0][:1]).get(column, [])[:8]
+    readable = all(len(str(value)) < 16 for value in values)  # longer ones are digests
+    return [f"both begin with {listed(values, 8)}"] if readable else []
+
+
+def _seed(evidence: Evidence) -> Statements:
+    name = "seed-ignored"
+    pairs = list(evidence.pairs(seed=evidence.options.seed))
+    if not pairs:
+        yield Unchecked(name, "only one seed ran")
+    for base, other in pairs:
+        own = [use for use in (uses(evidence, base, 0) if base.epochs else ()) if not _is_trainers(use)]
+        if batch_difference(base, other):
+            yield Passed(name)
+        elif base.built.adapted:
+            yield Unchecked(name, "the target takes no env, so it cannot be given another seed")
+        elif (
+            own
+            and (nudged := evidence.ask(base.scenario.but(experiment="nudge", generator="*")))
+            and batch_difference(base, nudged)
+            and is_repeatable(evidence, base)
+        ):
+            kind, site = _describe(own[0].draw.generator)
+            message = f"The pipeline draws from {kind}, yet seeds {base.scenario.seed} and {other.scenario.seed} give the same output."
+            yield Fact(name, message, [base, other], site=site)
+        else:
+            yield Unchecked(name, "no random draw affects the output")

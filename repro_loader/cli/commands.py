@@ -1,0 +1,89 @@
+"""Parse the command line and run one command."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn
+
+from repro_loader.cli.display import show_report, showing_progress
+from repro_loader.errors import ReproLoaderError, UsageError
+from repro_loader.investigation import Progress, investigate, replay
+from repro_loader.report.model import Report
+from repro_loader.scenario.config import read_config
+from repro_loader.scenario.options import Options, flags
+
+_MISUSE, _INTERRUPTED = 2, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="repro-loader",
+        description="Find the silent bugs of PyTorch data loading.",
+        epilog="Exit status: 0 with no error finding, 1 with at least one, 2 for misuse.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('repro-loader')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(run=run)
+        return sub
+
+    check = command("check", _check, "run a pipeline under the matrix and report what is wrong")
+    check.add_argument("target", metavar="TARGET", help="FILE.py:FUNCTION or MODULE:FUNCTION")
+    for name, keywords in flags().items():
+        check.add_argument(f"--{name}", **keywords)
+    again = command("replay", _replay, "rerun the scenarios behind a finding")
+    again.add_argument("token", metavar="TOKEN")
+    for sub in (check, again):
+        sub.add_argument("--json", metavar="PATH", type=Path, help="also write the report to this file")
+    return parser
+
+
+def _options(arguments: argparse.Namespace) -> Options:
+    names = [name.replace("-", "_") for name in flags()]
+    given: dict[str, Any] = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    return Options.parse({**read_config(Path.cwd()), **given})
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    options = _options(arguments)
+    return _report(arguments, lambda progress: investigate(arguments.target, options, progress=progress))
+
+
+def _replay(arguments: argparse.Namespace) -> int:
+    return _report(arguments, lambda progress: replay(arguments.token, progress=progress))
+
+
+def _report(arguments: argparse.Namespace, produce: Callable[[Progress], Report]) -> int:
+    path: Path | None = arguments.json and arguments.json.expanduser()
+    if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+        raise UsageError(f"--json: cannot write {path}: it needs to be a file in a folder that exists and is writable")
+    with showing_progress() as progress:
+        report = produce(progress)
+    show_report(report)
+    if path:
+        path.write_text(json.dumps(report.to_json(), indent=2) + "\n", encoding="utf-8")
+    return 0 if report.ok else 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = _parser().parse_args(argv)
+        return int(arguments.run(arguments))
+    except (ReproLoaderError, OSError) as error:
+        print(f"repro-loader: {error}", file=sys.stderr)
+        return _MISUSE
+    except KeyboardInterrupt:
+        return _INTERRUPTED

@@ -1,0 +1,145 @@
+"""Run, judge, and run what the checks still ask for, until there is a report."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from repro_loader.checks import disjoint, families
+from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.statements import Note, Statement
+from repro_loader.checks.verdict import Graded, decide
+from repro_loader.engine import client
+from repro_loader.engine.job import name_of
+from repro_loader.engine.modules import load_named
+from repro_loader.engine.runner import Runner
+from repro_loader.errors import UsageError
+from repro_loader.planning import OTHER_HASH_SEED, Planner
+from repro_loader.report.catalog import CATALOG
+from repro_loader.report.model import Check, Finding, Report
+from repro_loader.scenario.names import FAMILIES, FAMILY_OF
+from repro_loader.scenario.options import Options
+from repro_loader.scenario.profiles import PROFILES
+from repro_loader.scenario.scenario import Scenario
+from repro_loader.scenario.token import Replay
+from repro_loader.trace.trace import Trace
+
+# Called with the number of runs done, the number known so far, and the latest scenario.
+Progress = Callable[[int, int, Scenario], None]
+
+
+def gather(
+    target: Any,
+    options: Options,
+    chosen: Collection[str],
+    scenarios: Sequence[Scenario] | None = None,
+    progress: Progress | None = None,
+) -> tuple[Evidence, list[Statement]]:
+    """Run the planned scenarios, or the given ones, and whatever the `chosen` families ask for in addition."""
+    evidence = Evidence(options)
+    planner = Planner(evidence, chosen)
+    with Runner(target, options) as runner:
+        if scenarios is None and "determinism" in chosen and PROFILES[options.profile].thorough:
+            client.warm_up(OTHER_HASH_SEED)
+        todo = list(planner.next_runs() if scenarios is None else scenarios)
+        while todo and not runner.hung:
+            evidence.add(runner.run(todo, _reporter(progress, len(evidence.traces), len(todo))))
+            if not (todo := planner.next_runs() if scenarios is None else []):
+                statements = families.judge(evidence, chosen)
+                todo = evidence.wanted
+    if runner.hung:
+        statements = [*families.judge(evidence, chosen), Note("The hang ended the matrix; some scenarios did not run.")]
+    return evidence, statements
+
+
+def _reporter(progress: Progress | None, before: int, planned: int) -> Callable[[Trace], None]:
+    done: set[Scenario] = set()
+
+    def on_trace(trace: Trace) -> None:
+        done.add(trace.scenario)
+        if progress:
+            progress(before + len(done), before + planned, trace.scenario)
+
+    return on_trace
+
+
+def investigate(
+    target: Any,
+    options: Options,
+    chosen: Collection[str] = FAMILIES,
+    scenarios: Sequence[Scenario] | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    began, chosen = time.monotonic(), [family for family in FAMILIES if family in (*chosen, "failures")]
+    evidence, statements = gather(target, options, chosen, scenarios, progress)
+    names = [name for family in chosen for name in FAMILIES[family]]
+    return make_report([name_of(target)], options, statements, names, evidence.traces, time.monotonic() - began)
+
+
+def investigate_disjoint(first: Any, second: Any, options: Options) -> Report:
+    began, sides, statements = time.monotonic(), [], []
+    options = Options.parse({"start": "fork", **options.given()})
+    for target in (first, second):
+        evidence, said = gather(target, options, ["failures"])
+        if not options.seeding:  # a split that follows the global seed differs between ranks that are seeded apart
+            several = [trace.scenario for trace in evidence.plain if evidence.is_distributed(trace)]
+            with Runner(target, options) as runner:
+                evidence.add(runner.run(scenario.but(seeding="per-rank") for scenario in several[:1]))
+        sides.append(evidence)
+        statements += said
+    statements += disjoint.judge(*sides)
+    names, traces = ["crash", "hang", "shard-overlap"], [trace for side in sides for trace in side.traces]
+    return make_report([name_of(first), name_of(second)], options, statements, names, traces, time.monotonic() - began)
+
+
+def make_report(
+    targets: list[str],
+    options: Options,
+    statements: list[Statement],
+    names: list[str],
+    traces: list[Trace],
+    seconds: float,
+) -> Report:
+    verdict = decide(statements, options, names)
+    given = {
+        name: {"callable": name_of(value)} if callable(value) else value for name, value in options.given().items()
+    }
+
+    def finding(graded: Graded) -> Finding:
+        fact = graded.fact
+        scenarios = tuple(dict.fromkeys(trace.scenario for trace in fact.runs))
+        token = Replay(fact.name, tuple(targets), given, scenarios).encode()
+        message = f"{fact.message} {graded.remark}".strip()
+        severity = "error" if graded.severity == "error" else "warning"
+        return Finding(
+            fact.name, severity, message, scenarios[0], tuple(fact.witness), fact.site, CATALOG[fact.name].fix, token
+        )
+
+    return Report(
+        target=" and ".join(targets),
+        seed=options.seed,
+        findings=list(map(finding, verdict.findings)),
+        allowed=list(map(finding, verdict.allowed)),
+        checks=[Check(name, *state) for name, state in verdict.checks.items()],
+        notes=verdict.notes,
+        traces=traces,
+        seconds=seconds,
+    )
+
+
+def replay(token: str, target: Any = None, progress: Progress | None = None) -> Report:
+    """Rerun the scenarios behind a finding. `target` stands in for one that cannot be found by name."""
+    saved = Replay.decode(token)
+    named = {name: value["callable"] for name, value in saved.options.items() if isinstance(value, dict)}
+    targets = [target] if target is not None else list(saved.targets)
+    for name in (*targets, *named.values()):
+        if isinstance(name, str) and name.startswith("<"):
+            raise UsageError(f"{name} cannot be found by name; rerun its test with seed {saved.scenarios[0].seed}")
+    loaded = {option: name if option == "setup" else load_named(name) for option, name in named.items()}
+    options = Options.parse({**saved.options, **loaded})
+    if len(targets) == 2:
+        return investigate_disjoint(*targets, options)
+    # The token's ranks were part of a matrix, so they are meant even where they alone look like a single-GPU pipeline.
+    options = Options.parse({"ranks": {scenario.ranks for scenario in saved.scenarios}, **options.given()})
+    return investigate(targets[0], options, [FAMILY_OF[saved.finding]], saved.scenarios, progress)

@@ -1,0 +1,95 @@
+"""A report and its parts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from repro_loader.errors import CheckFailed
+from repro_loader.report import text
+from repro_loader.scenario.scenario import Scenario
+from repro_loader.trace.events import Devices
+from repro_loader.trace.trace import Trace
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    severity: str  # "error" or "warning"
+    message: str
+    scenario: Scenario  # the smallest that shows it
+    witness: tuple[str, ...]
+    location: str  # FILE:LINE, or "" where no probe knows it
+    fix: str
+    replay: str  # a token
+
+    def __str__(self) -> str:
+        return "\n".join(text.finding_lines(self))
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "scenario": self.scenario.to_json(), "witness": list(self.witness)}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: str  # "passed", "failed" or "not-checked"
+    reason: str = ""
+
+
+@dataclass(repr=False)
+class Report:
+    target: str
+    seed: int
+    findings: list[Finding]
+    checks: list[Check]
+    notes: list[str] = field(default_factory=list)
+    allowed: list[Finding] = field(default_factory=list)  # what `allow` took out of `findings`
+    traces: list[Trace] = field(default_factory=list)  # one for each run
+    seconds: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is an error."""
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def raise_for_errors(self) -> None:
+        """Raise `CheckFailed`, an `AssertionError` that carries this report, unless it is `ok`."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise CheckFailed(f"{text.headline(self)}\n\n" + "\n\n".join(map(str, self.findings)), self)
+
+    def __repr__(self) -> str:
+        return f"<Report {text.headline(self)}>"
+
+    def __str__(self) -> str:
+        return "\n".join(text.report_lines(self))
+
+    def to_json(self) -> dict[str, Any]:
+        """Return what `--json` writes."""
+        return {
+            "format": FORMAT,
+            "ok": self.ok,
+            "target": self.target,
+            "seed": self.seed,
+            "findings": [finding.to_json() for finding in self.findings],
+            "allowed": [finding.to_json() for finding in self.allowed],
+            "checks": [dict(vars(check)) for check in self.checks],
+            "notes": self.notes,
+            "runs": list(map(_run_json, self.traces)),
+        }
+
+
+def _run_json(trace: Trace) -> dict[str, Any]:
+    """Counts and the start method are those observed, which differ where the target ignores them."""
+    observed = {"workers": trace.workers, "start": trace.start}
+    if devices := trace.of(Devices):
+        observed["devices"] = "simulated" if devices[0].simulated else "real"
+    return {
+        **trace.scenario.to_json(),
+        **{name: value for name, value in observed.items() if value is not None},
+        "completed": trace.completed,
+        "seconds": round(trace.seconds, 3),
+    }
