@@ -139,7 +139,7 @@ def replay(token: str, target: Any = None, progress: Progress | None = None) -> 
     loaded = {option: name if option == "setup" else load_named(name) for option, name in named.items()}
     options = Options.parse({**saved.options, **loaded})
     if len(targets) == 2:
-        return investigate_disjoint(*targets, options)
+        return investigate_disjoint(targets[0], targets[1], options)
     # The token's ranks were part of a matrix, so they are meant even where they alone look like a single-GPU pipeline.
     options = Options.parse({"ranks": {scenario.ranks for scenario in saved.scenarios}, **options.given()})
     return investigate(targets[0], options, [FAMILY_OF[saved.finding]], saved.scenarios, progress)

@@ -99,9 +99,7 @@ def content_difference(one: Trace, other: Trace, labels: Sequence[str]) -> list[
             known = set(tables[0][SAMPLE])
             new = [delivery for delivery in theirs if combine(delivery.sample.fields) not in known]
             if drew and not one.truncated and not other.truncated and 2 * len(new) > len(theirs):
-                return [
-                    f"epoch {epoch}: {len(new)} of {len(theirs)} samples with {labels[1]} are unlike any with {labels[0]}"
-                ]
+                return [f"epoch {epoch}: {len(new)} of {len(theirs)} samples with {labels[1]} are new"]
         elif pair := _changed_sample(dict(zip(tables[0][name], ours, strict=False)), theirs, tables, name):
             field, *values = field_difference(pair[0].sample, pair[1].sample)
             return side_by_side(f"epoch {epoch}, {sample_name(pair[0].sample, name)}, {field}", values, labels)

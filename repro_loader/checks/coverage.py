@@ -31,11 +31,12 @@ def judge(evidence: Evidence) -> Statements:
         for statement in _judge_run(evidence, trace, single):
             if not isinstance(statement, Fact):
                 yield statement
+                continue
             # Runs that differ in less than this would only repeat the finding, each at the price of another run.
-            elif (kind := (statement.name, trace.scenario.readers, trace.scenario.seeding)) not in reported:
-                if trace.scenario.start == evidence.plain[0].scenario.start or not reported:
-                    reported.add(kind)
-                    yield evidence.under_other_seeding(statement, lambda twin: _is_clean(evidence, twin, single))
+            kind = (statement.name, trace.scenario.readers, trace.scenario.seeding)
+            if kind not in reported and (trace.scenario.start == evidence.plain[0].scenario.start or not reported):
+                reported.add(kind)
+                yield evidence.under_other_seeding(statement, lambda twin: _is_clean(evidence, twin, single))
     if single:
         yield from (Unchecked(name, f"workers were checked, ranks were not: {SINGLE_GPU}") for name in _NAMES)
 

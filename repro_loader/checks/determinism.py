@@ -17,7 +17,7 @@ from repro_loader.checks.compare import (
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.statements import Fact, Passed, Statements, Unchecked, listed, status
 from repro_loader.scenario.scenario import counted
-from repro_loader.trace.events import DeviceUse, Devices, Fetch, Loader, OutsideInput
+from repro_loader.trace.events import Devices, DeviceUse, Fetch, Loader, OutsideInput
 from repro_loader.trace.trace import Trace
 
 _RUNS = ("first run", "second run")

@@ -59,7 +59,7 @@ def _wrong_device(trace: Trace) -> Iterator[Fact]:
         return
     for use in (use for use in uses if use.device != use.rank and trace.scenario.ranks > 1):
         thread = "its main thread" if use.thread == "MainThread" else f"thread {use.thread!r}"
-        message = f"Rank {use.rank} {use.action} with device {use.device} in use, which opens a context on another rank's GPU."
+        message = f"Rank {use.rank} {use.action} with device {use.device} in use, which is not its own."
         kind = "simulated" if trace.of(Devices)[0].simulated else "real"
         witness = [f"rank {use.rank}, {thread}: device {use.device} instead of {use.rank} ({kind} devices)"]
         yield Fact("wrong-pin-device", message, [trace], witness, use.site)

@@ -66,7 +66,7 @@ def _name_samples(sides: list[tuple[Evidence, Trace]], ledgers: list[Ledger]) ->
     parts = {tuple(loader.parts) for loader in loaders}
     by_index = [ledger.renamed("index", lambda sample: sample.position) for ledger in ledgers]
     counts = [ledger.counts() for ledger in by_index]
-    # Indices compare only within one dataset. Two that merely have one length are each read whole, or differ in content.
+    # Indices compare only within one dataset. Two of equal length are each read whole, or differ in content.
     if (
         len(parts) == 1
         and not any(None in each for each in counts)

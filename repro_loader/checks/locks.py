@@ -40,7 +40,7 @@ def _visits_by_section(trace: Trace) -> Iterator[list[SectionVisit]]:
     yield from by_name.values()
 
 
-def _guards(visit: SectionVisit) -> str:
+def _guards(visit: SectionVisit | LockWait) -> str:
     return listed(lock.name for lock in visit.locks) or "no lock"
 
 
@@ -112,8 +112,7 @@ def _inversion(trace: Trace) -> Iterator[Fact]:
     waits = [wait for wait in waits if wait.wanted in held]
     if cycle := next(filter(None, (_cycle(trace, [wait], waits) for wait in waits)), None):
         witness = [
-            f"{_holder(wait)} takes {wait.wanted.name} while holding {listed(lock.name for lock in wait.locks)}, at {wait.site}"
-            for wait in cycle
+            f"{_holder(wait)} takes {wait.wanted.name} while holding {_guards(wait)}, at {wait.site}" for wait in cycle
         ]
         message = "Locks are taken in opposite orders, which deadlocks when the two paths meet."
         yield Fact("lock-order", message, [trace], witness, cycle[-1].site)

@@ -17,7 +17,7 @@ _MAX_SUSPECTS = 8  # each costs a run
 
 
 def judge(evidence: Evidence) -> Statements:
-    runs = [trace for trace in evidence.plain if not (trace.scenario.delays or trace.scenario.attempt) and trace.epochs]
+    runs = [trace for trace in evidence.plain if trace.epochs and not _adds_nothing(evidence, trace)]
     yield from _duplicates(evidence, runs)
     yield from _repeats(evidence, runs)
     yield from _seed(evidence)
@@ -37,6 +37,14 @@ def judge(evidence: Evidence) -> Statements:
         not trace.workers for trace in runs
     )
     yield status("global-rng-clobbered", in_rank, "no run loaded samples in the training process")
+
+
+def _adds_nothing(evidence: Evidence, trace: Trace) -> bool:
+    """Tell whether a simpler run shows the same draws. Experiments on a spawned run take seconds each."""
+    usual = evidence.plain[0].scenario
+    twin = evidence.find(trace.scenario.but(start=usual.start, epochs=usual.epochs))
+    same_output = trace.scenario.start != usual.start and twin and not batch_difference(twin, trace)
+    return bool(trace.scenario.delays or trace.scenario.attempt or same_output)
 
 
 def _is_trainers(use: Use) -> bool:
@@ -128,7 +136,7 @@ def _seed(evidence: Evidence) -> Statements:
             and is_repeatable(evidence, base)
         ):
             kind, site = _describe(own[0].draw.generator)
-            message = f"The pipeline draws from {kind}, yet seeds {base.scenario.seed} and {other.scenario.seed} give the same output."
+            message = f"The pipeline draws from {kind}, yet another seed gives the same output."
             yield Fact(name, message, [base, other], site=site)
         else:
             yield Unchecked(name, "no random draw affects the output")

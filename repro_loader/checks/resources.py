@@ -50,9 +50,8 @@ def _memory(evidence: Evidence) -> Statements:
         peaks: dict[int | None, int] = defaultdict(int)
         for reading in trace.of(PrivateMemory):
             peaks[reading.worker] = max(peaks[reading.worker], reading.size)
-        if len(peaks) > 1 or (peaks and trace.workers == 1):
-            if trace.scenario.ranks == evidence.plain[0].scenario.ranks:
-                smallest.setdefault(trace.workers or 0, (trace, min(peaks.values())))
+        if peaks and trace.scenario.ranks == evidence.plain[0].scenario.ranks:
+            smallest.setdefault(trace.workers or 0, (trace, min(peaks.values())))
     if len(smallest) > 1:
         (few, usual), (many, each) = smallest[min(smallest)], smallest[max(smallest)]
         # Data that is split shrinks as workers are added.

@@ -57,7 +57,7 @@ class Tally:
         names = [self.usual.name(item) for item in examples.values()]
         if self.ours.kind == "index":
             seen = set(self.ours.counts())
-            whole = max(map(int, seen), default=0) < self.size and len(examples) < self.missing  # type: ignore[call-overload]
+            whole = all(name in range(self.size) for name in seen) and len(examples) < self.missing
             names = [str(name) for name in range(self.size) if name not in seen] if whole else sorted(names, key=int)
         return [f"never delivered: {listed(names, 8)}"] if names else []
 

@@ -33,6 +33,7 @@ CIRCUMSTANCES: dict[str, tuple[Severity, str]] = {
     "directory-order": ("warning", "Sort the listing."),
     "out-of-order": ("warning", "The loader asks for this with in_order=False."),
     "fixed-noise": ("warning", "That is right for an evaluation set, and wrong for training."),
+    "discovered": ("warning", "This matters only if the loader is ever used with spawned workers."),
     "unseen-lock": ("warning", "It may be a kind of lock that cannot be observed."),
     "partial-batches": ("warning", "Each worker ends on a partial batch of its own, which len() does not count."),
     "exact-coverage": ("warning", "Exact coverage cannot avoid this, so keep collectives out of that loop."),

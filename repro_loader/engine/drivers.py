@@ -111,6 +111,7 @@ class Driver:
         """List all the indices of a large epoch without loading them."""
         if not here.scenario.sweep or declared is None or declared <= self.consumer.count:
             return None
+        requests: Iterator[Any]
         if self.consumer.of_sampler:
             resolver, requests = Resolver(None), itertools.chain(items, iterator)
         elif here.plain_loader:

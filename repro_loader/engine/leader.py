@@ -111,11 +111,12 @@ def _run_leg(job: Job, leg: Leg, groups: tuple[int, ...], shared: Any) -> bool:
     working = dict(ranks)
     while working:
         # Polled, because a dead rank's workers keep its pipes open.
-        for connection in wait(list(working), timeout=0.05):
+        ready = wait(list(working), timeout=0.05)
+        for connection in [each for each in working if each in ready]:
             with suppress(EOFError):
-                if not connection.recv():  # type: ignore[union-attr]
+                if not connection.recv():
                     return False
-                del working[connection]  # type: ignore[arg-type]
+                del working[connection]
         for number, process in working.values():
             if process.exitcode is not None:
                 return _note_death(number, process.exitcode, "iterate")

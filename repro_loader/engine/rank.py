@@ -85,8 +85,8 @@ class Rank:
         simulate = gpus < ranks and (gpus > 0 or here.scenario.experiment == "devices")
         here.devices = "simulated" if simulate else "real" if gpus else ""
         backend = "cpu:gloo,cuda:nccl" if here.devices == "real" and dist.is_nccl_available() else "gloo"
-        store = dist.FileStore(str(here.folder / f"group-{self.leg.number}"), ranks)
-        dist.init_process_group(backend, store=store, rank=self.number, world_size=ranks)
+        meeting_place = f"file://{here.folder}/group-{self.leg.number}"
+        dist.init_process_group(backend, meeting_place, rank=self.number, world_size=ranks)
         sys.excepthook = sys.__excepthook__
         # A loop that was written for `torchrun` joins the group itself.
         install.active.enter_context(Patches()).wrap(dist, "init_process_group", _join_unless_joined)

@@ -60,14 +60,15 @@ class Runner:
 
     def run(self, scenarios: Iterable[Scenario], on_trace: Callable[[Trace], None] = lambda trace: None) -> list[Trace]:
         """Return a trace for each scenario, or fewer after a hang, which ends the work."""
-        waiting, traces = list(scenarios), []
+        waiting = list(scenarios)
+        traces: list[Trace] = []
         together = False
         while (waiting or self._running) and not self.hung:
             while waiting and self._has_room(waiting[0]):
                 self._start(waiting.pop(0))
                 together = together or len(self._running) > 1
             trace = self._collect()
-            if self._side_by_side > 1 and (trace.of(SideEffect) or trace.of(SectionVisit)):
+            if self._side_by_side > 1 and any(map(trace.of, (SideEffect, SectionVisit))):
                 # The pipeline shares something outside its run, so runs may have disturbed each other.
                 self._side_by_side = 1
                 if together:

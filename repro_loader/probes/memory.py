@@ -8,7 +8,6 @@ from pathlib import Path
 
 import psutil
 
-
 from repro_loader.probes.context import emit, here
 from repro_loader.trace.events import PrivateMemory
 

@@ -21,7 +21,7 @@ CATALOG = {
     ),
     "hang": Entry(
         "No process of a run made progress within the time-out.",
-        "Release locks with `with`, and have every rank call every collective. If one step is just slow, raise timeout=.",
+        "Take locks in a `with`, and have every rank call every collective. If a step is just slow, raise timeout=.",
     ),
     "nondeterministic": Entry(
         "The same scenario and seed give different output.",

@@ -22,12 +22,16 @@ def _plain(line: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], re.sub(rf'(?<![^ "]){here}', "", line))
 
 
+def finding_title(finding: Finding) -> str:
+    return _plain(f"{finding.severity} {finding.name}: {finding.message}")
+
+
 def finding_lines(finding: Finding) -> Iterator[str]:
     rows = [("seen with", str(finding.scenario))]
     rows += [("" if number else "witness", line) for number, line in enumerate(finding.witness)]
     rows += [("at", finding.location)] if finding.location else []
     rows += [("fix", finding.fix), ("replay", f"repro-loader replay {finding.replay}")]
-    yield _plain(f"{finding.severity} {finding.name}: {finding.message}")
+    yield finding_title(finding)
     yield from (_plain(f"  {label:<10} {value}") for label, value in rows)
 
 

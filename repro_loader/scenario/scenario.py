@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-# A run that departs from a plain one in order to answer a single question. Its output is compared with care or not at all.
+# A run that departs from a plain one in order to answer a single question.
 Experiment = Literal["scout", "devices", "listings", "reread", "pickle", "sources", "leaks", "nudge", "late-nudge"]
 
 BETWEEN_EPOCHS = -1

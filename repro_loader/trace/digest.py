@@ -30,7 +30,9 @@ class Description:
 
 def describe(value: Any, ignore: Collection[str] = (), *, show: bool = False) -> Description:
     """Digest each field of `value`, and with `show` keep a short readable form of it too."""
-    fields, shown, volume = {}, {}, 0
+    fields: dict[str, str] = {}
+    shown: dict[str, str] = {}
+    volume = 0
     for path, leaf in leaves(value, ignore):
         fields[path], size = digest_leaf(leaf)
         volume += size
@@ -143,7 +145,7 @@ def preview(leaf: Any) -> str:
     """Return a short form of one field for a witness."""
     if is_a(leaf, "torch", "Tensor"):
         parts = _dense_parts(leaf)
-        if not parts or parts[-1].dtype.itemsize < 2 and parts[-1].is_floating_point():
+        if not parts or (parts[-1].dtype.itemsize < 2 and parts[-1].is_floating_point()):
             return f"<{leaf.dtype} tensor>"
         return _preview_values(parts[-1])
     if is_a(leaf, "PIL.Image", "Image"):
