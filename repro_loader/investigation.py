@@ -22,6 +22,7 @@ from repro_loader.scenario.names import FAMILIES, FAMILY_OF
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.profiles import PROFILES
 from repro_loader.scenario.scenario import Scenario
+from repro_loader.scenario.script import Script
 from repro_loader.scenario.token import Replay
 from repro_loader.trace.trace import Trace
 
@@ -132,7 +133,7 @@ def replay(token: str, target: Any = None, progress: Progress | None = None) -> 
     """Rerun the scenarios behind a finding. `target` stands in for one that cannot be found by name."""
     saved = Replay.decode(token)
     named = {name: value["callable"] for name, value in saved.options.items() if isinstance(value, dict)}
-    targets = [target] if target is not None else list(saved.targets)
+    targets = [target] if target is not None else [Script.parse(name) or name for name in saved.targets]
     for name in (*targets, *named.values()):
         if isinstance(name, str) and name.startswith("<"):
             raise UsageError(f"{name} cannot be found by name; rerun its test with seed {saved.scenarios[0].seed}")

@@ -35,7 +35,7 @@ def _series(trace: Trace) -> Iterator[list[Census]]:
 def _growth(trace: Trace, censuses: list[Census]) -> Iterator[Fact]:
     last = censuses[-1]
     # Our own early stop may strand a pipeline's threads and processes.
-    cut_short = trace.truncated and trace.built.kind in ("iterable", "loop")
+    cut_short = trace.truncated and trace.built.kind in ("iterable", "loop", "script")
     for kind in () if cut_short else last.counts:
         counts = [census.counts[kind] for census in censuses]
         if all(later > earlier for earlier, later in pairwise(counts)):

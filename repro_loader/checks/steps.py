@@ -10,7 +10,7 @@ from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.identity import loaders_in
 from repro_loader.checks.statements import Fact, Statements, listed, status
 from repro_loader.scenario.scenario import counted
-from repro_loader.trace.events import LoaderEnd
+from repro_loader.trace.events import Hang, LoaderEnd
 from repro_loader.trace.trace import Pass, Trace
 
 
@@ -23,6 +23,8 @@ def judge(evidence: Evidence) -> Statements:
                 shapes.setdefault((trace.scenario.readers, trace.scenario.seeding, fact.circumstance), fact)
         for fact in shapes.values():
             yield evidence.under_other_seeding(fact, lambda twin: not any(find(evidence, twin)))  # noqa: B023
+    for trace, _ in evidence.events(Hang, evidence.traces):  # the rank with more batches waits in a collective
+        yield from _uneven(evidence, trace)
     passes = [
         (trace, each) for trace in evidence.plain for passes in trace.epochs for each in passes if _is_whole(each)
     ]
@@ -37,7 +39,7 @@ def judge(evidence: Evidence) -> Statements:
 
 
 def _is_whole(each: Pass) -> bool:
-    return not each.truncated or bool(each.swept)
+    return each.ended and (not each.truncated or bool(each.swept))
 
 
 def _steps(each: Pass) -> int:

@@ -55,6 +55,7 @@ FOLDS: dict[str, tuple[str, ...]] = {
     "unpicklable": ("crash",),
     "cuda-in-worker": ("crash",),
     "lock-order": ("hang",),
+    "uneven-ranks": ("hang",),
     "shared-handle": ("crash", *_DIFFERENCES, "shard-overlap", "missing-samples", "uneven-ranks", "wrong-length"),
     "lock-overlap": _DIFFERENCES,
     "lock-not-shared": _DIFFERENCES,
@@ -74,6 +75,8 @@ def _explains(cause: Fact, consequence: Fact) -> bool:
     theirs, ours = cause.runs[0].scenario, consequence.runs[0].scenario
     if cause.name == "unpicklable":
         return ours.start != "fork"
+    if cause.name == "uneven-ranks":
+        return theirs.ranks == ours.ranks
     if cause.name in ("shared-handle", "cuda-in-worker") and not consequence.runs[0].workers:
         return False
     if consequence.name == "start-method-dependent" and cause.name in ("shard-overlap", "missing-samples"):

@@ -14,9 +14,12 @@ from typing import Any, NoReturn
 from repro_loader.cli.display import show_report, showing_progress
 from repro_loader.errors import ReproLoaderError, UsageError
 from repro_loader.investigation import Progress, investigate, replay
+from repro_loader.report.explain import explain
 from repro_loader.report.model import Report
 from repro_loader.scenario.config import read_config
 from repro_loader.scenario.options import Options, flags
+from repro_loader.scenario.script import Script
+from repro_loader.scripts import investigate_script
 
 _MISUSE, _INTERRUPTED = 2, 130
 
@@ -42,11 +45,18 @@ def _parser() -> argparse.ArgumentParser:
 
     check = command("check", _check, "run a pipeline under the matrix and report what is wrong")
     check.add_argument("target", metavar="TARGET", help="FILE.py:FUNCTION or MODULE:FUNCTION")
+    run = command(
+        "run", _run, "run an unmodified training script as torchrun would, and check each loader that it uses"
+    )
+    run.add_argument("script", metavar="SCRIPT.py")
+    run.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="passed on to the script")
     for name, keywords in flags().items():
-        check.add_argument(f"--{name}", **keywords)
+        for sub in (check, run):
+            sub.add_argument(f"--{name}", **keywords)
+    command("explain", _explain, "say what a finding means, with an example").add_argument("name", metavar="NAME")
     again = command("replay", _replay, "rerun the scenarios behind a finding")
     again.add_argument("token", metavar="TOKEN")
-    for sub in (check, again):
+    for sub in (check, run, again):
         sub.add_argument("--json", metavar="PATH", type=Path, help="also write the report to this file")
     return parser
 
@@ -60,6 +70,16 @@ def _options(arguments: argparse.Namespace) -> Options:
 def _check(arguments: argparse.Namespace) -> int:
     options = _options(arguments)
     return _report(arguments, lambda progress: investigate(arguments.target, options, progress=progress))
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    script, options = Script(arguments.script, tuple(arguments.arguments)), _options(arguments)
+    return _report(arguments, lambda progress: investigate_script(script, options, progress))
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    print(explain(arguments.name))
+    return 0
 
 
 def _replay(arguments: argparse.Namespace) -> int:

@@ -26,6 +26,7 @@ class Consumer:
     def __init__(self, key: Any) -> None:
         self._key = key
         self.of_sampler = False
+        self.keeps_batches = True
         self.in_epoch = self.truncated = False
         self.count = 0  # batches in this epoch, those before a resume included
         self._first_batch_time = 0.0
@@ -55,7 +56,7 @@ class Consumer:
         self._check_kept()
         described = describe(batch, here.ignore, show=self.count < _SHOWN_BATCHES)
         emit(Batch(here.epoch, described.digest, described.fields, described.shown, described.volume, self._ids(batch)))
-        if self.count < _REREAD_BATCHES and not self.of_sampler:
+        if self.count < _REREAD_BATCHES and self.keeps_batches:
             self._kept.append((batch, described))
         else:
             self._kept.clear()

@@ -12,6 +12,7 @@ from repro_loader.engine.carrying import Cargo
 from repro_loader.engine.modules import ModuleFiles, Named, locate
 from repro_loader.errors import UsageError
 from repro_loader.scenario.options import Options
+from repro_loader.scenario.script import Script
 from repro_loader.trace.fields import is_a
 
 
@@ -27,10 +28,13 @@ class Job:
     ignore: tuple[str, ...]
     sections: tuple[str, ...]
     timeout: float
+    is_script: bool
 
     @classmethod
     def pack(cls, target: Any, options: Options) -> Job:
-        if not (isinstance(target, str) or callable(target) or hasattr(target, "__iter__") or _is_indexed(target)):
+        if not (
+            isinstance(target, (str, Script)) or callable(target) or hasattr(target, "__iter__") or _is_indexed(target)
+        ):
             raise UsageError(f"the target is {target!r}; expected a loader, dataset or sampler, or a function for one")
         if is_a(target, "torch.utils.data", "DataLoader"):
             from repro_loader.probes.torch_private import without_live_workers
@@ -58,6 +62,7 @@ class Job:
             options.ignore,
             options.sections,
             options.timeout,
+            isinstance(target, Script),
         )
 
     def load(self, role: str) -> Any:
@@ -77,8 +82,8 @@ def _remember_loaded(files: ModuleFiles, dotted: str) -> None:
 
 def name_of(target: Any) -> str:
     """Return `FILE.py:FUNCTION` where a function can be found again that way, and a description in <> otherwise."""
-    if isinstance(target, str):
-        return target
+    if isinstance(target, (str, Script)):
+        return str(target)
     name = getattr(target, "__qualname__", None)
     module = sys.modules.get(getattr(target, "__module__", ""))
     file = getattr(module, "__file__", None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
 import multiprocessing.process
 import os
@@ -21,6 +22,7 @@ from repro_loader.engine.drivers import Driver
 from repro_loader.engine.failures import failure_of
 from repro_loader.engine.job import Job
 from repro_loader.engine.legs import Leg
+from repro_loader.engine.script import ScriptRun
 from repro_loader.probes import generator_kinds, install
 from repro_loader.probes.census import take_census
 from repro_loader.probes.context import emit, here
@@ -32,6 +34,8 @@ from repro_loader.scenario.env import Env
 from repro_loader.trace.events import Built, Devices, Failure, OutsideInput
 
 _REBUILDS = 3  # what outlives one loader may be a global pool; what grows with each is a leak
+
+_joins = itertools.count()
 
 
 @dataclass
@@ -84,15 +88,20 @@ class Rank:
         gpus = torch.cuda.device_count()
         simulate = gpus < ranks and (gpus > 0 or here.scenario.experiment == "devices")
         here.devices = "simulated" if simulate else "real" if gpus else ""
-        backend = "cpu:gloo,cuda:nccl" if here.devices == "real" and dist.is_nccl_available() else "gloo"
-        meeting_place = f"file://{here.folder}/group-{self.leg.number}"
-        dist.init_process_group(backend, meeting_place, rank=self.number, world_size=ranks)
-        sys.excepthook = sys.__excepthook__
-        # A loop that was written for `torchrun` joins the group itself.
-        install.active.enter_context(Patches()).wrap(dist, "init_process_group", _join_unless_joined)
+        # Code that was written for `torchrun` joins the group itself, and a script may choose not to.
+        install.active.enter_context(Patches()).wrap(dist, "init_process_group", self._join_group)
+        if not self.job.is_script:
+            dist.init_process_group()
         install.install_devices()
         if here.devices:
             emit(Devices(simulate))
+
+    def _join_group(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        if not dist.is_initialized():
+            backend = "cpu:gloo,cuda:nccl" if here.devices == "real" and dist.is_nccl_available() else "gloo"
+            meeting_place = f"file://{here.folder}/group-{self.leg.number}-{next(_joins)}"
+            original(backend, meeting_place, rank=self.number, world_size=here.scenario.ranks)
+            sys.excepthook = sys.__excepthook__
 
     def _load_and_drive(self, driver: Driver) -> None:
         generators = generator_kinds.global_generators()
@@ -123,6 +132,9 @@ class Rank:
             random.seed(seed)
             np.random.seed(seed)
             torch.manual_seed(seed)
+        if self.job.is_script:
+            ScriptRun(target, driver).run()
+            return
         # Device 0 is current already, and selecting it would cost a CUDA context.
         if here.devices and self.number and not pipeline.is_loop(target):
             torch.cuda.set_device(self.number)
@@ -130,8 +142,3 @@ class Rank:
         emit(Built(built.kind, built.adapted, bool(built.with_set_epoch()), built.state_author()))
         driver.run(built)
         driver.phase = "exit"
-
-
-def _join_unless_joined(original: Any, *args: Any, **kwargs: Any) -> None:
-    if not dist.is_initialized():
-        original(*args, **kwargs)

@@ -29,6 +29,7 @@ class Context:
     iterating: bool = False  # the pipeline is built and its first epoch has begun
     own_loop: bool = False
     plain_loader: bool = False  # nothing lies between the DataLoader and the harness
+    watching: bool = True  # False while a script starts a loader other than the one that is checked
     muted: bool = False
 
     @property

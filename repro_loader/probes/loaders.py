@@ -26,7 +26,11 @@ class OwnLoop(Protocol):
     def wants_loader_to_end(self) -> bool: ...
 
 
+Around = Callable[[Callable[[], Any]], Any]  # runs around each `next` of a pass
+
 own_loop: OwnLoop | None = None
+# For a script: decides what happens around a pass, given a function that would observe it.
+supervise: Callable[[DataLoader[Any], Callable[[], Around]], Around] | None = None
 
 _explored: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -96,8 +100,10 @@ class _Pass:
         return batch
 
 
-def _begin(loader: DataLoader[Any]) -> Callable[[Callable[[], Any]], Any]:
-    return (lambda advance: advance()) if is_fetching() else _Pass(loader)
+def _begin(loader: DataLoader[Any]) -> Around:
+    if is_fetching():
+        return lambda advance: advance()
+    return supervise(loader, lambda: _Pass(loader)) if supervise else _Pass(loader)
 
 
 @contextmanager

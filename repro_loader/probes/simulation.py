@@ -93,6 +93,13 @@ def _create(original: Any, *args: Any, **kwargs: Any) -> Any:
     )
 
 
+def _replicate(
+    original: Any, wrapper: Any, module: Any, device_ids: Any = None, output_device: Any = None, **rest: Any
+) -> None:
+    """DistributedDataParallel refuses device ids for parameters that are really on the CPU."""
+    original(wrapper, module, **rest)
+
+
 @contextmanager
 def simulating_devices(count: int) -> Iterator[None]:
     visible_at_start = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -151,6 +158,7 @@ def simulating_devices(count: int) -> Iterator[None]:
         patches.wrap_class(torch, "Stream", lambda real, *args, **kwargs: _Stream(*args, **kwargs), _Stream)
         patches.wrap_class(torch, "Event", lambda real, *args, **kwargs: _Stream(), _Stream)
         patches.wrap(torch.Tensor, "to", _to)
+        patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _replicate)
         for name in FACTORIES:
             patches.wrap(torch, name, _create)
         yield

@@ -131,6 +131,6 @@ CATALOG = {
     ),
     "memory-per-worker": Entry(
         "Each worker holds a private copy of the data.",
-        "Load it once and share it (reference.PackedList, reference.RunOnceLoader), or load only the worker's own part.",
+        "Load it once and share it (reference.PackedList, reference.RunOnceLoader), or load only each worker's part.",
     ),
 }

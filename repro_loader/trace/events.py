@@ -28,7 +28,7 @@ def reader_name(rank: int, worker: int | None) -> str:
 
 @dataclass
 class Built(Event):
-    kind: str  # loader, dataset, sampler, iterable or loop
+    kind: str  # loader, dataset, sampler, iterable, loop or script
     adapted: bool = False  # an instance, whose workers and sampler the harness overrode
     has_set_epoch: bool = False
     state: str = ""  # who wrote its state_dict: "own", "library" (an inner part's), or "" if it has none
@@ -82,6 +82,20 @@ class Unobservable(Event):
     """This torch lacks a hook, so that nothing inside its loaders was seen."""
 
     reason: str
+
+
+@dataclass
+class ScriptUse(Event):
+    """A script iterated a loader."""
+
+    use: str  # three lines: where it was built, which of the loaders from there it is, and where it was iterated
+
+
+@dataclass
+class ScriptStopped(Event):
+    """A script raised outside its loaders, after the harness had cut one short."""
+
+    error: str
 
 
 # Data

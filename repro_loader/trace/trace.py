@@ -49,6 +49,7 @@ class Pass:
     fetches: list[Fetch] = field(default_factory=list)  # the delivered ones, in the order of delivery
     direct: bool = True  # `fetches[i]` is `batches[i]`; otherwise the user's code changed the batches in between
     declared: int | None = None
+    ended: bool = False
     truncated: bool = False
     swept: list[list[int]] | None = None
 
@@ -136,8 +137,8 @@ class Trace:
         for start in starts:
             table[start.epoch][start.rank].declared = start.declared
         for end in self.of(EpochEnd):
-            table[end.epoch][end.rank].truncated = end.truncated
-            table[end.epoch][end.rank].swept = end.swept
+            each = table[end.epoch][end.rank]
+            each.ended, each.truncated, each.swept = True, end.truncated, end.swept
         for batch in self.of(Batch):
             table[batch.epoch][batch.rank].batches.append(batch)
         self._link_fetches([each for passes in table for each in passes])

@@ -1,0 +1,116 @@
+import collections
+import copy
+import dataclasses
+import datetime
+import pickle
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from repro_loader.trace.digest import describe
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: object
+
+
+class Plain:
+    def __init__(self, value):
+        self.value, self.owner = value, self
+
+
+DTYPES = [torch.uint8, torch.int64, torch.float16, torch.bfloat16, torch.float64, torch.complex64, torch.float8_e4m3fn]
+MAKERS = {
+    **{str(dtype): lambda n, dtype=dtype: torch.tensor([1, n]).to(dtype) for dtype in DTYPES},
+    "bool": lambda n: torch.tensor([True, n == 2]),
+    "zero-dimensional": torch.tensor,
+    "with a gradient": lambda n: torch.tensor([float(n)], requires_grad=True) * 2,
+    "conjugate": lambda n: torch.tensor([n * 1j]).conj(),
+    "expanded": lambda n: torch.tensor([n]).expand(3),
+    "coo": lambda n: (torch.eye(3) * n).to_sparse(),
+    "csr": lambda n: (torch.eye(3) * n).to_sparse_csr(),
+    "nested": lambda n: torch.nested.nested_tensor([torch.ones(1), torch.ones(n)]),
+    "jagged": lambda n: torch.nested.nested_tensor([torch.ones(1), torch.ones(n)], layout=torch.jagged),
+    "quantized": lambda n: torch.quantize_per_tensor(torch.tensor([float(n)]), 0.1, 0, torch.qint8),
+    "meta": lambda n: torch.empty(n, device="meta"),
+    "empty": lambda n: torch.empty(0, n),
+    "nan": lambda n: [float("nan"), np.array([np.nan, n])],
+    "objects": lambda n: np.array([[1], [n, 2], "é"], dtype=object),
+    "records": lambda n: np.array([(1, n)], dtype=np.dtype([("a", "u1"), ("b", "f8")], align=True)),
+    "masked": lambda n: np.ma.array([1, 2], mask=[False, n == 2]),
+    "dates": lambda n: (np.array([n], dtype="datetime64[D]"), datetime.date(2020, 1, n)),
+    "long double": lambda n: np.array([n], dtype=np.longdouble),
+    "numpy scalar": np.float32,
+    "image": lambda n: Image.new("RGB", (3, 2), (n, 0, 0)),
+    "huge integer": lambda n: n**20_000,
+    "lone surrogate": lambda n: "\udc80" * 20 * n,
+    "set": lambda n: {"a", ("b", n)},
+    "long list": lambda n: [0] * 50 + [n],
+    "many fields": lambda n: [{"a": n, "b": [1]}] * 200,
+    "named tuple": lambda n: Pair(1, n),
+    "dataclass": Slotted,
+    "cyclic object": Plain,
+    "path": lambda n: Path(f"a/{n}"),
+    "fraction": lambda n: Fraction(1, n),
+}
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+def test_equal_values_agree_and_others_differ(make):
+    one, same, other = (describe(make(n), show=True) for n in (2, 2, 3))
+    assert one.digest == same.digest != other.digest
+    assert one.shown == same.shown
+
+
+def test_strides_do_not_count_but_shape_and_dtype_do():
+    grid = torch.arange(6).reshape(2, 3)
+    assert describe(grid.t()).digest == describe(grid.t().contiguous()).digest
+    assert len({describe(each).digest for each in (grid, grid.reshape(3, 2), grid.view(torch.float64))}) == 3
+
+
+def test_no_address_gets_in():
+    assert describe([object(), lambda: 0]).digest == describe([object(), lambda: 0]).digest
+
+
+def test_a_tensor_can_still_be_resized():
+    tensor = torch.zeros(2)
+    describe(tensor, show=True)
+    assert tensor.resize_(1000).numel() == 1000
+
+
+def test_fields_have_paths_and_can_be_ignored_at_any_depth():
+    batch = {"x": 1, "meta": [{"time": 2, "id": 3}]}
+    assert list(describe(batch).fields) == ["x", "meta.0.time", "meta.0.id"]
+    assert list(describe(batch, ["time", "x"]).fields) == ["meta.0.id"]
+    assert list(describe((1, (2, 3)), ["0"]).fields) == ["1.0", "1.1"]
+
+
+def test_very_deep_nesting_ends():
+    deep = []
+    for _ in range(5000):
+        deep = [deep]
+    assert len(describe(deep).fields) == 1
+
+
+values = st.recursive(
+    st.none() | st.integers() | st.floats() | st.text() | st.binary(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text("abc"), inner),
+    max_leaves=12,
+)
+
+
+@settings(derandomize=True, deadline=None)
+@given(values)
+def test_a_copy_or_a_pickle_has_the_same_digest(value):
+    copies = (value, copy.deepcopy(value), pickle.loads(pickle.dumps(value)))
+    assert len({describe(each).digest for each in copies}) == 1
