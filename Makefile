@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= 2.13.0
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/installed-demo
+	$(BIN)/python examples/demo/run_demo.py
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict repro_loader pytest_plugin
+	$(BIN)/lint-imports
+
+bench: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks
+
+# The CPU build is a twentieth of the default one. pip may know of it already; macOS has only the default.
+$(VENV)/installed-torch:
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing torch $(TORCH)"
+	@$(PIP) "torch==$(TORCH)+cpu" 2>/dev/null \
+		|| $(PIP) --retries 1 --index-url https://download.pytorch.org/whl/cpu "torch==$(TORCH)" \
+		|| $(PIP) "torch==$(TORCH)"
+	@touch $@
+
+$(VENV)/installed-demo: $(VENV)/installed-torch pyproject.toml
+	$(PIP) --editable ".[demo]"
+	@touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed-torch pyproject.toml
+	$(PIP) --editable ".[dev,ecosystem]"
+	@touch $@
