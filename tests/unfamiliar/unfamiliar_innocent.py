@@ -86,7 +86,10 @@ class PositionedRecords(Dataset):
     """All workers read through one inherited file, but never use its offset."""
 
     def __init__(self, path):
-        self.file = path.open("rb")
+        self.path, self.file = path, path.open("rb")
+
+    def __reduce__(self):
+        return PositionedRecords, (self.path,)
 
     def __len__(self):
         return os.fstat(self.file.fileno()).st_size // 4
