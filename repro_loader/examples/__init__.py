@@ -1,0 +1,4 @@
+"""One module for each finding, with a `broken` and a `fixed` target and, where they need any, the `OPTIONS` to check.
+
+`repro-loader explain` prints these modules, and docs/findings.md is made from them.
+"""

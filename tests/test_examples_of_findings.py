@@ -1,0 +1,123 @@
+"""The examples that `explain` and the docs show are true: each broken one trips its finding, and its twin does not."""
+
+import re
+import subprocess
+import sys
+from importlib import import_module, resources
+from pathlib import Path
+
+import pytest
+
+from repro_loader import UsageError
+from repro_loader.checks.verdict import CIRCUMSTANCES
+from repro_loader.investigation import investigate
+from repro_loader.report.catalog import CATALOG
+from repro_loader.report.explain import SOFTENERS, explain, findings_page
+from repro_loader.scenario.names import FAMILY_OF
+from repro_loader.scenario.options import Options
+
+# Patterns for the message, and for the witness with its location.
+EXPECTED = {
+    "unpicklable": (r"dataset\.transform cannot be pickled", "lambda"),
+    "crash": ("stack expects each tensor to be equal size", "Traceback"),
+    "hang": ("No process made progress", r"hang\.py.* in __getitem__"),
+    "nondeterministic": ("OS entropy", "rank 0, epoch 0, batch 0"),
+    "timing-dependent": ("several workers|delays", "field 'difficulty'"),
+    "start-method-dependent": ("fork and spawn", r"batch 0 \(worker 0\)"),
+    "worker-count-dependent": ("changes with the worker count", "0 workers: .*\n.*2 workers: "),
+    "world-size-dependent": ("changes with the rank count", "1 rank: .*\n.*2 ranks: "),
+    "duplicate-randomness": (r"Two workers .* numpy\.random\.Generator", "worker 0 .* worker 1 "),
+    "repeated-epoch": ("Epoch 1 .* order as epoch 0", r"torch\.Generator"),
+    "seed-ignored": (r"torch\.Generator, yet another seed", r"distributed\.py:\d+"),
+    "global-rng-clobbered": ("global generator of torch", r"global_rng_clobbered\.py:\d+"),
+    "shard-overlap": ("144 samples for 72", "sample 0 came from .*worker 0 .*worker 1"),
+    "missing-samples": ("36 of the 72", "never delivered"),
+    "uneven-ranks": ("different numbers of batches", "rank 0: 4, rank 1: 3"),
+    "replica-mismatch": ("Ranks 0 and 1", "rank 0: .*\n.*rank 1: "),
+    "wrong-length": ("says 12, but rank 0 gets 6", "^$"),
+    "lock-overlap": ("inside section 'tape'", "holding no lock"),
+    "lock-not-shared": ("each holder has a lock of its own", r"threading lock made at .*lock_not_shared\.py"),
+    "lock-order": ("opposite orders", r"takes env\.lock\(index\) while holding env\.lock\(cache\)"),
+    "wrong-pin-device": ("Rank 1 pins memory with device 0", "device 0 instead of 1"),
+    "not-pinned": ("arrives unpinned", "not pinned: tokens"),
+    "cuda-in-worker": ("A worker copies to the device", r"cuda_in_worker\.py:\d+"),
+    "mutated-source": (r"dataset\.records\[0\]\['width'\]", "field 'width'"),
+    "reused-buffer": ("overwritten before its batch is collated", "rank 0"),
+    "shared-handle": (r"dataset\.descriptor", "inherited"),
+    "resume-mismatch": (r"repeats \d+ samples", r"epoch 0, batch \d+"),
+    "leak": ("descriptors grows", r"leak\.py"),
+    "memory-per-worker": ("worker", r"\d+ MB"),
+}
+
+# The least that shows each finding, where the quick profile does not.
+EFFORT = {
+    "start-method-dependent": {"ranks": 1, "workers": 1, "start": "fork,spawn"},
+    "seed-ignored": {"profile": "standard", "ranks": 1, "workers": 0, "start": "fork"},
+    "memory-per-worker": {"profile": "standard", "ranks": 1, "workers": (1, 3), "start": "fork"},
+}
+
+# A section that no shared lock guards is also entered by two at once, when the harness stalls one of them.
+COMPANIONS = {"lock-overlap": "lock-not-shared", "lock-not-shared": "lock-overlap"}
+
+
+def check_example(name, function, **options):
+    module = import_module(f"repro_loader.examples.{name.replace('-', '_')}")
+    options = {"profile": "quick", **EFFORT.get(name, {}), **getattr(module, "OPTIONS", {}), **options}
+    return investigate(getattr(module, function), Options.parse(options), [FAMILY_OF[name]])
+
+
+@pytest.mark.parametrize("name", FAMILY_OF)
+def test_broken_example_trips_its_finding(name):
+    report = check_example(name, "broken", timeout=3 if name == "hang" else None)
+    findings = [finding for finding in report.findings if finding.name != COMPANIONS.get(name)]
+    assert [finding.name for finding in findings] == [name], str(report)
+    message, witness = EXPECTED[name]
+    assert re.search(message, findings[0].message)
+    assert re.search(witness, "\n".join([*findings[0].witness, findings[0].location]))
+
+
+@pytest.mark.parametrize("name", FAMILY_OF)
+def test_fixed_example_passes(name):
+    report = check_example(name, "fixed")
+    assert not report.findings, str(report)
+    assert [check.status for check in report.checks if check.name == name] == ["passed"], str(report)
+
+
+def test_every_example_belongs_to_a_finding():
+    files = {file.name for file in resources.files("repro_loader.examples").iterdir() if file.is_file()}
+    assert files == {"__init__.py", *(f"{name.replace('-', '_')}.py" for name in FAMILY_OF)}
+
+
+def test_every_circumstance_is_explained():
+    assert SOFTENERS.keys() == CIRCUMSTANCES.keys()
+    assert {name for softener in SOFTENERS.values() for name in softener.findings} <= FAMILY_OF.keys()
+
+
+@pytest.mark.parametrize("name", FAMILY_OF)
+def test_explanation_has_meaning_fix_example_and_ways_to_allow(name):
+    words = " ".join(explain(name).split())
+    ways = (f"--allow {name}", f'allow=["{name}"]', f'allow = ["{name}"]')
+    for part in (*CATALOG[name], "def broken(env: Env)", "def fixed(env: Env)", *ways):
+        assert part in words
+
+
+def test_explanation_gives_the_severity_and_what_softens_it():
+    assert "Severity: warning." in explain("seed-ignored")
+    assert "Severity: error." in explain("timing-dependent")
+    assert "- a warning if the loader has `in_order=False`" in explain("timing-dependent")
+
+
+def test_unknown_name_suggests_the_nearest():
+    with pytest.raises(UsageError, match=r"unknown finding 'shard_overlap'; did you mean 'shard-overlap'\?"):
+        explain("shard_overlap")
+
+
+def test_explaining_does_not_import_torch():
+    code = "import sys, repro_loader.report.explain as module; module.findings_page(); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_findings_page_is_current():
+    page = Path(__file__).parents[1] / "docs" / "findings.md"
+    advice = "run: python -m repro_loader.report.explain > docs/findings.md"
+    assert page.read_text("utf-8") == findings_page() + "\n", advice
