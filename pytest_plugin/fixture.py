@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import pytest
 
 from repro_loader import api
-from repro_loader.errors import CheckFailed, NotChecked, ReproLoaderError
+from repro_loader.errors import CheckFailed, NotChecked, ReproLoaderError, UsageError
 from repro_loader.report.model import Report
+from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.trace import Trace
+
+from . import settings
+from .marker import Choices, choices_for, owner_name
+from .recorder import RECORDER
+from .results import Result, plain, replayed_by
+from .sharing import turn_to_launch
+
+T = TypeVar("T")
+
+_MATRIX = ("ranks", "workers", "start", "delays")
+# A snapshot must not change with the run's seed, profile or matrix.
+_SNAPSHOT_DEFAULTS = ("setup", "ignore", "timeout")
 
 
 def _check_or_raise(target: Any, **options: Any) -> Report:
@@ -22,63 +35,126 @@ def _check_or_raise(target: Any, **options: Any) -> Report:
 
 
 class Repro:
-    """The functions of `repro_loader`, with this pytest run's options as their defaults.
+    """The functions of `repro_loader`, with the options of this pytest run and of the test's marker as defaults.
 
     An error finding raises `CheckFailed`, an `AssertionError`. With nothing to look at, the test is skipped.
     """
 
-    def __init__(self, defaults: dict[str, Any], on_report: Callable[[Report], None]) -> None:
-        self._defaults, self._on_report = defaults, on_report
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._recorder = config, config.stash[RECORDER]
 
     def __repr__(self) -> str:
         return "repro"
 
-    def _call(self, function: Callable[..., Any], *targets: Any, **options: Any) -> Any:
-        __tracebackhide__ = True
-        try:
-            result = function(*targets, **options)
-        except ReproLoaderError as error:
-            if isinstance(error, (CheckFailed, NotChecked)):
-                self._on_report(error.report)
-            if isinstance(error, NotChecked):
-                raise pytest.skip.Exception(str(error), _use_item_location=True) from None
-            raise error.with_traceback(None) from None  # the harness's frames say nothing about the pipeline
-        if isinstance(result, Report):
-            self._on_report(result)
-        return result
-
-    def _judge(self, function: Callable[..., Report], *targets: Any, **options: Any) -> Report:
-        __tracebackhide__ = True
-        report: Report = self._call(function, *targets, **{**self._defaults, **options})
-        return report
-
     def check(self, target: Any, **options: Any) -> Report:
+        """Run every check on `target`."""
         __tracebackhide__ = True
-        return self._judge(_check_or_raise, target, **options)
+        return self._judge(_check_or_raise, [target], options)
 
     def assert_deterministic(self, target: Any, **options: Any) -> Report:
         __tracebackhide__ = True
-        return self._judge(api.assert_deterministic, target, **options)
+        return self._judge(api.assert_deterministic, [target], options)
 
     def assert_exclusive(self, target: Any, **options: Any) -> Report:
         __tracebackhide__ = True
-        return self._judge(api.assert_exclusive, target, **options)
+        return self._judge(api.assert_exclusive, [target], options)
 
     def assert_sharded(self, target: Any, **options: Any) -> Report:
         __tracebackhide__ = True
-        return self._judge(api.assert_sharded, target, **options)
+        return self._judge(api.assert_sharded, [target], options)
 
     def assert_pinned(self, target: Any, **options: Any) -> Report:
         __tracebackhide__ = True
-        return self._judge(api.assert_pinned, target, **options)
+        return self._judge(api.assert_pinned, [target], options)
 
     def assert_disjoint(self, train: Any, validation: Any, **options: Any) -> Report:
         __tracebackhide__ = True
-        return self._judge(api.assert_disjoint, train, validation, **options)
+        return self._judge(api.assert_disjoint, [train, validation], options)
 
-    def record(self, target: Any, **options: Any) -> Trace:
+    def record(self, target: Any, scenario: Scenario | None = None, *, devices: bool = False, **options: Any) -> Trace:
+        """Run one scenario and return its trace. With `devices`, each rank has a device, simulated if need be."""
         __tracebackhide__ = True
-        matrix = ("ranks", "workers", "start", "delays")
-        defaults = {name: value for name, value in self._defaults.items() if name not in matrix}
-        trace: Trace = self._call(api.record, target, **{**defaults, **options})
-        return trace
+        record = api.record
+        if devices:
+            from repro_loader.testing._runs import record_on_devices as record
+        return self._call(lambda: record(target, **self._single_run(scenario, options)))
+
+    def run(self, function: Callable[..., T], scenario: Scenario | None = None, **options: Any) -> list[T]:
+        """Call `function(env)` on each rank of a real process group, by default two, and return the results."""
+        __tracebackhide__ = True
+        from repro_loader.testing._runs import run_on_ranks
+
+        return self._call(lambda: run_on_ranks(function, **{"ranks": 2, **self._single_run(scenario, options)}))
+
+    def snapshot(self, target: Any, *, name: str = "", **options: Any) -> None:
+        """Assert that `target` yields what it did when this test's snapshot was stored."""
+        __tracebackhide__ = True
+        try:
+            self._call(lambda: self._snapshot(target, name, options))
+        except AssertionError as error:
+            raise error.with_traceback(None) from None
+
+    def _snapshot(self, target: Any, name: str, options: dict[str, Any]) -> None:
+        from .snapshots import Recording, compare_or_store, path_of
+
+        if (item := self._recorder.item) is None:
+            raise UsageError("repro.snapshot works only while a test runs")
+        if name in self._recorder.snapshots:
+            raise UsageError("this test has taken that snapshot already; give each one a name= of its own")
+        self._recorder.snapshots.add(name)
+        defaults = {key: value for key, value in self._choices({}).options.items() if key in _SNAPSHOT_DEFAULTS}
+        path = path_of(item, name)
+        if remark := compare_or_store(self._config, path, Recording(target, **{**defaults, **options})):
+            self._recorder.add(Result(plain(f"snapshot {path}"), remark=remark))
+
+    def _choices(self, options: dict[str, Any]) -> Choices:
+        item = self._recorder.item
+        return choices_for(self._config, item).overridden(options, owner_name(item) if item else "")
+
+    def _single_run(self, scenario: Scenario | None, options: dict[str, Any]) -> dict[str, Any]:
+        """The run's matrix says nothing about one scenario, and an allowed crash would leave no result."""
+        defaults = {name: value for name, value in self._choices({}).options.items() if name not in (*_MATRIX, "allow")}
+        if scenario is not None:
+            if not isinstance(scenario, Scenario):
+                raise UsageError(f"expected the repro_scenario fixture or keywords such as ranks=2, got {scenario!r}")
+            defaults |= {name: getattr(scenario, name) for name in (*_MATRIX[:3], "seed", "epochs", "seeding")}
+        return {**defaults, **options}
+
+    def _judge(self, function: Callable[..., Report], targets: list[Any], options: dict[str, Any]) -> Report:
+        __tracebackhide__ = True
+
+        def judge() -> Report:
+            choices = self._choices(options)
+            try:
+                report = function(*targets, **choices.options)
+            except (CheckFailed, NotChecked) as error:
+                self._recorder.add(self._result(error.report, error), choices.allowances)
+                raise
+            self._recorder.add(self._result(report), choices.allowances)
+            return report
+
+        return self._call(judge)
+
+    def _result(self, report: Report, error: Exception | None = None) -> Result:
+        result = Result.of(report)
+        if isinstance(error, NotChecked):
+            result.skipped, result.checks = plain(str(error).removeprefix(f"{report.target}: ")), []
+        for lines in result.findings.values():
+            lines[:] = self._replayable(report, lines)
+        return result
+
+    def _replayable(self, report: Report, lines: list[str]) -> list[str]:
+        item = self._recorder.item
+        return replayed_by(settings.rerun_command(item), lines) if item and "<" in report.target else lines
+
+    def _call(self, function: Callable[[], T]) -> T:
+        __tracebackhide__ = True
+        try:
+            with turn_to_launch(self._config):
+                return function()
+        except NotChecked as error:
+            raise pytest.skip.Exception(str(error), _use_item_location=True) from None
+        except CheckFailed as error:
+            raise CheckFailed("\n".join(self._replayable(error.report, str(error).split("\n"))), error.report) from None
+        except ReproLoaderError as error:
+            raise error.with_traceback(None) from None  # the harness's frames say nothing about the pipeline

@@ -1,34 +1,84 @@
-"""The hooks that pytest loads."""
+"""The hooks that pytest loads. Anything slow to import waits until it is used."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import pytest
-from pytest_repro_loader import settings, summary
 
-if TYPE_CHECKING:
-    from pytest_repro_loader.fixture import Repro
+from . import marker, settings, targets
+from .library import repro, repro_delay, repro_devices, repro_lock, repro_scenario
+from .recorder import RECORDER, Recorder
+
+__all__ = ["repro", "repro_delay", "repro_devices", "repro_lock", "repro_scenario"]
 
 pytest_addoption = settings.add_options
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(summary.Summary(), "repro-loader-summary")
-    settings.configure(config)
+    config.addinivalue_line("markers", marker.DESCRIPTION)
+    config.stash[RECORDER] = Recorder()
+    for plugin in (config.stash[RECORDER], _Summary()):
+        config.pluginmanager.register(plugin)
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    config = session.config
+    if settings.is_asked_for(config):
+        settings.options_of(config)  # a bad value should stop the run before any test
+        settings.remember_seed(config)
+    if config.getoption("repro_loader"):
+        from .discovery import Discovery
+
+        config.pluginmanager.register(Discovery(config))
+    targets.register(config)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    settings.send_seed(node)
 
 
 def pytest_report_header(config: pytest.Config) -> str | None:
-    if not config.getoption("repro_loader"):
+    if not settings.is_asked_for(config):
         return None
     options = settings.options_of(config)
     return f"repro-loader: profile {options['profile']}, --repro-loader-seed={options['seed']}"
 
 
-# Hypothesis objects to function-scoped fixtures, and this one keeps nothing from one example to the next.
-@pytest.fixture(scope="session")
-def repro(pytestconfig: pytest.Config) -> Repro:
-    """Check data pipelines: `repro.check(build)`, or one of the `repro.assert_*` methods."""
-    from pytest_repro_loader.fixture import Repro
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "repro_scenario" in metafunc.fixturenames:
+        from .matrix import parametrize
 
-    return Repro(settings.options_of(pytestconfig), summary.of(pytestconfig).add)
+        parametrize(metafunc)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """A check takes seconds, so Hypothesis's deadline would fail every example. It has no public way to lift one."""
+    test: Any = getattr(item, "function", None)
+    chosen = getattr(test, "_hypothesis_internal_use_settings", None)
+    if chosen and "repro" in getattr(item, "fixturenames", ()):
+        test._hypothesis_internal_use_settings = type(chosen)(chosen, deadline=None)
+
+
+class _Summary:
+    def __init__(self) -> None:
+        self._by_test: dict[str, list[dict[str, Any]]] = {}
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if results := getattr(report, "repro_loader", None):
+            self._by_test.setdefault(report.nodeid, []).extend(results)
+
+    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
+        if not self._by_test and (not config.getoption("repro_loader") or config.getoption("collectonly")):
+            return
+        from .results import Result
+        from .summary import summary_lines
+
+        by_test = {test: [Result(**result) for result in results] for test, results in self._by_test.items()}
+        terminalreporter.section("repro-loader")
+        for line in list(summary_lines(by_test, config.get_verbosity())) or ["no test used a DataLoader or a check"]:
+            warns = line.startswith(("  warning ", "unused allowance"))
+            terminalreporter.line(line, red=line.startswith("  error "), yellow=warns)
+        if self._by_test and config.getoption("repro_loader"):
+            terminalreporter.line(f"repeat this run with --repro-loader-seed={settings.options_of(config)['seed']}")

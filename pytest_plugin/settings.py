@@ -1,8 +1,9 @@
-"""The plugin's options: the command line over `[tool.repro-loader]` over the defaults."""
+"""The options of a pytest run: the command line over `[tool.repro-loader]` over the defaults."""
 
 from __future__ import annotations
 
-import secrets
+import random
+import shlex
 from typing import Any
 
 import pytest
@@ -12,12 +13,21 @@ from repro_loader.scenario.options import Options, flags
 
 _OPTIONS = pytest.StashKey[dict[str, Any]]()
 _SEEDS = 10_000  # small, because pipelines multiply a seed and NumPy takes only 32 bits
+_LAST_SEED = "repro-loader/seed"
+_WORKER_SEED = "repro_loader_seed"
 
 
 def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("repro-loader", "checks of PyTorch data loading")
-    group.addoption("--repro-loader", action="store_true", help="use the standard profile and a new seed for each run")
-    for name, keywords in flags().items():
+    group.addoption(
+        "--repro-loader",
+        action="store_true",
+        help="check every DataLoader that a test uses, with the standard profile and a new seed",
+    )
+    group.addoption("--repro-loader-update-snapshots", action="store_true", help="store what repro.snapshot sees now")
+    table = flags()
+    table["seed"]["help"] += ", or 'last' for that of the previous run"
+    for name, keywords in table.items():
         group.addoption(f"--repro-loader-{name}", **keywords)
 
 
@@ -26,11 +36,8 @@ def _given(config: pytest.Config) -> dict[str, Any]:
     return {name: value for name in names if (value := config.getoption(f"repro_loader_{name}")) is not None}
 
 
-def configure(config: pytest.Config) -> None:
-    if config.getoption("repro_loader") or _given(config):
-        options_of(config)  # a bad value should stop the run before any test
-    if config.pluginmanager.hasplugin("xdist"):
-        config.pluginmanager.register(_SeedForWorkers())
+def is_asked_for(config: pytest.Config) -> bool:
+    return bool(config.getoption("repro_loader") or _given(config))
 
 
 def options_of(config: pytest.Config) -> dict[str, Any]:
@@ -39,18 +46,46 @@ def options_of(config: pytest.Config) -> dict[str, Any]:
         from repro_loader.scenario.config import read_config
 
         enabled = config.getoption("repro_loader")
-        seed = getattr(config, "workerinput", {}).get("repro_loader_seed", secrets.randbelow(_SEEDS) if enabled else 0)
+        options = {"profile": "quick", "seed": 0}
+        if enabled:
+            options = {"profile": "standard", "seed": random.SystemRandom().randrange(_SEEDS)}
         try:
-            options = {"profile": "standard" if enabled else "quick", "seed": seed}
             options |= read_config(config.rootpath) | _given(config)
-            Options.parse(options)
+            options["seed"] = getattr(config, "workerinput", {}).get(_WORKER_SEED, options["seed"])
+            if options["seed"] == "last":
+                options["seed"] = _last_seed(config)
+            options["seed"] = Options.parse(options).seed
         except UsageError as error:
             raise pytest.UsageError(f"repro-loader: {error}") from None
         config.stash[_OPTIONS] = options
     return config.stash[_OPTIONS]
 
 
-class _SeedForWorkers:
-    def pytest_configure_node(self, node: Any) -> None:
-        if _OPTIONS in node.config.stash:
-            node.workerinput["repro_loader_seed"] = node.config.stash[_OPTIONS]["seed"]
+def _last_seed(config: pytest.Config) -> Any:
+    if not hasattr(config, "cache"):
+        raise UsageError("seed: 'last' needs pytest's cacheprovider plugin, which is switched off")
+    if (seed := config.cache.get(_LAST_SEED, None)) is None:
+        raise UsageError("seed: 'last' needs an earlier run with --repro-loader, and pytest's cache holds none")
+    return seed
+
+
+def remember_seed(config: pytest.Config) -> None:
+    if hasattr(config, "cache") and not hasattr(config, "workerinput") and not config.getoption("collectonly"):
+        config.cache.set(_LAST_SEED, options_of(config)["seed"])
+
+
+def send_seed(node: Any) -> None:
+    if is_asked_for(node.config):
+        node.workerinput[_WORKER_SEED] = options_of(node.config)["seed"]
+
+
+def rerun_command(item: pytest.Item) -> str:
+    """Return the command that runs this test alone, with the same options and seed."""
+    config = item.config
+    words = ["pytest", config.cwd_relative_nodeid(item.nodeid), *["--repro-loader"] * config.getoption("repro_loader")]
+    for name, value in {**_given(config), "seed": options_of(config)["seed"]}.items():
+        flag = f"--repro-loader-{name.replace('_', '-')}"
+        words += [
+            flag if each is True else f"{flag}={each}" for each in (value if isinstance(value, list) else [value])
+        ]
+    return shlex.join(words)

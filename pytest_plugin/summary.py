@@ -1,54 +1,107 @@
-"""The section at the end of a pytest run. It is built from test reports, so that it works under xdist too."""
+"""The section at the end of a pytest run. It is built from test reports, so that it is the same under xdist."""
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Iterator
 
-import pytest
+from repro_loader.scenario.scenario import counted
 
-if TYPE_CHECKING:
-    from repro_loader.report.model import Report
+from .results import Result, plain
 
 _MOST_PER_TEST = 3  # a test under `@given` checks many pipelines
+_MOST_NOTES = 5
+
+Entry = tuple[list[str], Result]  # the tests that share a result
 
 
-class Summary:
-    def __init__(self) -> None:
-        self._pending: list[list[str]] = []
-        self._by_test: dict[str, list[list[str]]] = {}
-
-    def add(self, report: Report) -> None:
-        from repro_loader.report import text
-
-        findings = [text.finding_title(finding) for finding in report.findings]
-        self._pending.append([text.headline(report), *findings, *text.detail_lines(report)])
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
-        report = yield
-        if self._pending:
-            report.repro_loader, self._pending = self._pending, []
-        return report
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if results := getattr(report, "repro_loader", None):
-            self._by_test.setdefault(report.nodeid, []).extend(results)
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._by_test:
-            terminalreporter.section("repro-loader")
-        for test, results in sorted(self._by_test.items()):
-            terminalreporter.line(test, bold=True)
-            for headline, *details in results[-_MOST_PER_TEST:]:
-                terminalreporter.line(f"  {headline}", red=headline.startswith("FAILED"))
-                for line in details:
-                    terminalreporter.line(f"    {line}")
-            if len(results) > _MOST_PER_TEST:
-                terminalreporter.line(f"  and {len(results) - _MOST_PER_TEST} earlier checks")
+def summary_lines(by_test: dict[str, list[Result]], verbosity: int) -> Iterator[str]:
+    entries = _entries(by_test)
+    shown: Counter[str] = Counter()
+    for tests, result in entries:
+        lines = list(_details(result, verbosity))
+        if lines or verbosity > 0:
+            shown[tests[0]] += 1
+            if shown[tests[0]] <= _MOST_PER_TEST or verbosity > 0:
+                others = f" and {counted(len(tests) - 1, 'more test')}" if len(tests) > 1 else ""
+                yield plain(f"{tests[0]}{others}" + ("" if tests[0].endswith(result.title) else f": {result.title}"))
+                yield from (f"  {line}" for line in lines)
+            elif shown[tests[0]] == _MOST_PER_TEST + 1:
+                yield "  and more in this test; -v lists them"
+    yield from _needless_allowances([result for results in by_test.values() for result in results])
+    checked = [result for _, result in entries if result.checks]
+    if verbosity == 0:
+        yield from _merged_remarks(checked)
+    yield from _totals([result for _, result in entries if not result.remark], verbosity)
 
 
-def of(config: pytest.Config) -> Summary:
-    summary = config.pluginmanager.get_plugin("repro-loader-summary")
-    assert isinstance(summary, Summary)
-    return summary
+def _entries(by_test: dict[str, list[Result]]) -> list[Entry]:
+    entries: dict[object, Entry] = {}
+    for test, results in sorted(by_test.items()):
+        for number, result in enumerate(results):
+            tests = entries.setdefault(result.identity or (test, number), ([], result))[0]
+            if test not in tests:
+                tests.append(test)
+    return list(entries.values())
+
+
+def _details(result: Result, verbosity: int) -> Iterator[str]:
+    yield from filter(None, [result.remark, result.skipped and f"not checked: {result.skipped}"])
+    yield from (lines[0] for lines in result.errors.values())  # the test's failure shows the rest
+    for lines in result.warnings.values():
+        yield from lines if verbosity > 0 else lines[:1]
+    reasons = {name: reason for _, name, reason in result.allowances}
+    yield from (plain(f"allowed {name}: {reasons.get(name) or message}") for name, message in result.allowed.items())
+    if verbosity > 0:
+        yield from (f"note: {note}" for note in result.notes)
+        yield from (f"not checked: {line}" for line, _ in _unchecked([result]))
+
+
+def _needless_allowances(results: list[Result]) -> Iterator[str]:
+    covered: dict[tuple[str, ...], list[Result]] = {}
+    for result in results:
+        for owner, name, reason in result.allowances:
+            if name in result.checks:
+                covered.setdefault((owner, name, reason), []).append(result)
+    for (owner, name, reason), group in sorted(covered.items()):
+        if not any(name in result.allowed for result in group):
+            doubt = ", though this run did not check it fully" if any(name in each.unchecked for each in group) else ""
+            why = f" ({reason})" if reason else ""
+            yield plain(f"unused allowance in {owner}: {name}{why} was not found{doubt}")
+
+
+def _unchecked(results: list[Result]) -> Iterator[tuple[str, int]]:
+    """Yield one line for each reason, with the number of pipelines that it holds for."""
+    names: dict[str, dict[str, None]] = {}
+    for result in results:
+        for name, reason in result.unchecked.items():
+            names.setdefault(reason, {})[name] = None
+    for reason, listed in names.items():
+        subject = ", ".join(listed) if len(listed) < 8 else "most checks"
+        yield f"{subject}: {reason}", sum(reason in result.unchecked.values() for result in results)
+
+
+def _merged_remarks(checked: list[Result]) -> Iterator[str]:
+    def line(remark: str, count: int) -> str:
+        return f"  {remark}" + (f" ({count} of {len(checked)})" if count < len(checked) else "")
+
+    if notes := Counter(note for result in checked for note in result.notes).most_common():
+        yield "notes:"
+        yield from (line(*note) for note in notes[:_MOST_NOTES])
+        if len(notes) > _MOST_NOTES:
+            yield f"  and {len(notes) - _MOST_NOTES} more"
+    if unchecked := list(_unchecked(checked)):
+        yield "not checked:"
+        yield from (line(*entry) for entry in unchecked)
+
+
+def _totals(results: list[Result], verbosity: int) -> Iterator[str]:
+    def state(result: Result) -> str:
+        return "with errors" if result.errors else "with warnings" if result.warnings else "with no finding"
+
+    counts = Counter("not checked" if result.skipped else state(result) for result in results)
+    order = ("with errors", "with warnings", "with no finding", "not checked")
+    if results:
+        listed = ", ".join(f"{counts[name]} {name}" for name in order if counts[name])
+        hint = "; -v shows each, and what was not checked" if verbosity < 0 else "; -v shows each" * (verbosity == 0)
+        yield f"{counted(len(results), 'pipeline')}: {listed}{hint}"

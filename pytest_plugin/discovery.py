@@ -1,0 +1,193 @@
+"""With `--repro-loader`, check the DataLoaders that the suite's own tests use.
+
+A loader is captured before its first pass and checked once its test has passed, while the fixtures are still alive.
+A finding fails the test's teardown, so the test's own outcome stands.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+import sys
+import types
+import weakref
+from collections import Counter
+from collections.abc import Generator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from repro_loader.engine.job import name_of
+from repro_loader.probes.callsite import origin
+
+from . import examination, settings, sharing
+from .capture import Capture, capture
+from .marker import Choices, choices_for
+from .recorder import RECORDER
+from .results import Result, plain, replayed_by
+from .stand_ins import StandIns
+from .watching import Watcher
+
+_MOST_PER_LINE = 4  # in one test; a loop or `@given` can build hundreds, and a check takes seconds
+_PLUGIN = os.path.join(os.path.dirname(__file__), "")
+
+
+@dataclasses.dataclass
+class _Known:
+    """A loader that is still alive. It can outlast its test, and then later tests get its first state too."""
+
+    site: str
+    captured: Capture | None = None
+
+
+@dataclasses.dataclass
+class _Test:
+    choices: Choices
+    watching: bool = True
+    passed: bool = False
+    unread: dict[int, Any] = dataclasses.field(default_factory=dict)  # built and not yet iterated
+    found: dict[str, Capture] = dataclasses.field(default_factory=dict)
+    per_line: Counter[str] = dataclasses.field(default_factory=Counter)
+    failure: str = ""
+
+
+class Discovery:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._known: dict[int, _Known] = {}
+        self._test: _Test | None = None
+        self._watcher = Watcher(self._built, self._iterated)
+        self._watcher.start()
+        self._active = ExitStack()
+        self._active.callback(self._watcher.stop)
+        self._stand_ins = self._active.enter_context(StandIns())
+        config.add_cleanup(self._active.close)
+
+    # While the test runs
+
+    def _know(self, loader: Any) -> _Known:
+        if id(loader) not in self._known:
+            self._known[id(loader)] = _Known(self._site(loader))
+            weakref.finalize(loader, self._known.pop, id(loader), None)
+        return self._known[id(loader)]
+
+    def _site(self, loader: Any) -> str:
+        """Return the user's innermost line, outside the loader's own methods."""
+        frame: types.FrameType | None = sys._getframe()
+        while frame:
+            code, file = frame.f_code, frame.f_code.co_filename
+            own_method = code.co_name in ("__init__", "__iter__") and frame.f_locals.get("self") is loader
+            if origin(file) == "user" and not file.startswith((_PLUGIN, "<")) and not own_method:
+                path, here = Path(file), self._config.invocation_params.dir
+                return f"{path.relative_to(here) if path.is_relative_to(here) else path}:{frame.f_lineno}"
+            frame = frame.f_back
+        return "a line outside the project"
+
+    def _built(self, loader: Any) -> None:
+        if self._know(loader).captured is None and self._test and self._test.watching:
+            self._test.unread[id(loader)] = loader
+
+    def _iterated(self, loader: Any) -> None:
+        if self._test and self._test.watching:
+            self._test.unread.pop(id(loader), None)
+            self._keep(self._test, loader)
+
+    def _keep(self, test: _Test, loader: Any) -> None:
+        known = self._know(loader)
+        if known.captured is None and test.per_line[known.site] >= _MOST_PER_LINE:
+            reason = f"only the first {_MOST_PER_LINE} different loaders from one line of one test are checked"
+            test.found[known.site] = Capture(f"further loaders built at {known.site}", known.site, obstacle=reason)
+            return
+        if known.captured is None:
+            test.watching, was_watching = False, test.watching  # pickling may run code that builds loaders
+            known.captured = capture(loader, known.site, self._stand_ins)
+            test.watching = was_watching
+        key = known.captured.identity or f"{known.captured.title} {known.captured.obstacle}"
+        if key not in test.found:
+            test.found[key] = known.captured
+            test.per_line[known.site] += 1
+
+    # Around the test
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        self._test = None
+        if "repro" not in getattr(item, "fixturenames", ()):  # such a test says itself what to check
+            self._test = _Test(choices_for(self._config, item))
+            if skip := self._test.choices.skip:
+                self._config.stash[RECORDER].add(Result("its loaders", identity=skip, skipped=plain(f"skip={skip!r}")))
+                self._test = None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        if test := self._test:
+            test.watching = False
+            for loader in test.unread.values():
+                if "collate_fn" in vars(loader):  # otherwise its constructor raised
+                    self._keep(test, loader)
+            test.unread.clear()
+            test.failure = "\n\n".join(filter(None, (self._check(item, test, each) for each in test.found.values())))
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if (test := self._test) and report.when == "call":
+            test.passed = report.passed
+        elif test and report.when == "teardown":
+            self._test = None
+            if test.failure and report.failed:
+                report.sections.append(("repro-loader", test.failure))
+            elif test.failure:
+                report.outcome, report.longrepr = "failed", test.failure
+        return report
+
+    def _check(self, item: pytest.Item, test: _Test, found: Capture) -> str:
+        """Record the loader's result, and return the text of the failure if it has errors."""
+        if reason := examination.obstacle(found) if test.passed else "its test did not pass":
+            self._config.stash[RECORDER].add(Result(plain(found.title), skipped=plain(reason)))
+            return ""
+        if hasattr(item.ihook, "pytest_timeout_cancel_timer"):  # pytest-timeout's limit is for the test, not for us
+            item.ihook.pytest_timeout_cancel_timer(item=item)
+        key = _key(found, test.choices)
+        shared = sharing.once_per_run(self._config, key, lambda: self._examine(found, test.choices))
+        command = settings.rerun_command(item)
+        errors, warnings = (
+            {name: replayed_by(command, lines) for name, lines in group.items()}
+            for group in (shared.errors, shared.warnings)
+        )
+        result = dataclasses.replace(shared, title=plain(found.title), identity=key, errors=errors, warnings=warnings)
+        self._config.stash[RECORDER].add(result, test.choices.allowances)
+        return _failure_text(result) if errors else ""
+
+    def _examine(self, found: Capture, choices: Choices) -> Result:
+        try:
+            with sharing.turn_to_launch(self._config):
+                return examination.examine(found, choices)
+        except Exception as error:  # the test's fixtures are still in force, and may forbid sockets or processes
+            return Result(found.title, skipped=plain(f"the check could not run ({type(error).__name__}: {error})"))
+
+
+def _key(found: Capture, choices: Choices) -> str:
+    options = {name: _named(value) for name, value in choices.options.items()}
+    narrowable = [name for name in ("ranks", "workers") if name in choices.own]
+    return hashlib.sha256(ascii((found.identity, sorted(options.items()), narrowable)).encode()).hexdigest()
+
+
+def _named(value: Any) -> Any:
+    code = getattr(value, "__code__", None)
+    return (name_of(value), code.co_firstlineno) if code else value
+
+
+def _failure_text(result: Result) -> str:
+    allow = ", ".join(f'"{name}": "why"' for name in result.errors)
+    return "\n\n".join(
+        [
+            f"repro-loader: {', '.join(result.errors)} in the {result.title}",
+            *("\n".join(lines) for lines in result.errors.values()),
+            f"The test itself passed. To accept this, mark it with @pytest.mark.repro_loader(allow={{{allow}}}).",
+        ]
+    )

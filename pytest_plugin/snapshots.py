@@ -1,0 +1,64 @@
+"""Where a test's snapshots lie, and when they are written."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from repro_loader.errors import UsageError
+from repro_loader.testing._snapshot_file import Snapshot
+from repro_loader.testing._snapshots import Recording
+
+from .results import plain
+
+FOLDER = "__repro_snapshots__"
+_UPDATE = "--repro-loader-update-snapshots"
+_LONGEST_NAME = 100
+
+
+def path_of(item: pytest.Item, name: str) -> Path:
+    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    wanted = ".".join(filter(None, [*classes, item.name, name]))
+    safe = re.sub(r"[^\w.\[\]-]", "_", wanted, flags=re.ASCII)[:_LONGEST_NAME]
+    if safe != wanted:  # two names must not fall together
+        safe += "-" + hashlib.sha256(ascii(wanted).encode()).hexdigest()[:8]
+    return item.path.parent / FOLDER / item.path.stem / f"{safe}.json"
+
+
+def compare_or_store(config: pytest.Config, path: Path, recording: Recording) -> str:
+    """Raise `AssertionError` for a difference, or return what was done."""
+    update = config.getoption(_UPDATE)
+    if not path.exists():
+        if _is_ci() and not update:
+            raise AssertionError(plain(f"the snapshot {path} is missing; store it with {_UPDATE} and commit it"))
+        return _store(path, recording, "stored for the first time, so nothing was compared; commit it")
+    try:
+        differences = recording.differences(Snapshot.read(path))
+    except UsageError as error:
+        if not update:
+            raise UsageError(f"{error}; restore it, or replace it with {_UPDATE}") from None
+        return _store(path, recording, "replaced")
+    if not differences:
+        return ""
+    if update:
+        return _store(path, recording, f"updated: {differences[0]}")
+    lines = [differences[0], f"snapshot: {path}", *differences[1:], f"if the change is intended, run with {_UPDATE}"]
+    raise AssertionError("the output has changed: " + "\n".join(map(plain, lines)))
+
+
+def _store(path: Path, recording: Recording, remark: str) -> str:
+    snapshot = recording.snapshot()
+    try:
+        snapshot.write(path)
+    except OSError as error:
+        raise UsageError(f"the snapshot {path} cannot be written: {error}") from None
+    return plain(remark)
+
+
+def _is_ci() -> bool:
+    """These are the variables by which pytest itself tells."""
+    return any(os.environ.get(name, "").lower() not in ("", "0", "false") for name in ("CI", "BUILD_NUMBER"))

@@ -1,0 +1,63 @@
+"""Find the mocks and patches that a loader depends on. A fresh process would run the real thing in their place."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pytest
+
+from repro_loader.probes.callsite import origin_of
+from repro_loader.probes.patching import Patches
+
+
+class StandIns(Patches):
+    """While entered, it remembers what `monkeypatch.setattr` puts into modules and classes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._patched: dict[tuple[str, int], Any] = {}  # holding the value keeps its id from being reused
+
+    def __enter__(self) -> StandIns:
+        self.wrap(pytest.MonkeyPatch, "setattr", self._setattr)
+        return self
+
+    def _setattr(self, original: Any, monkeypatch: Any, target: Any, name: Any, *rest: Any, **keywords: Any) -> None:
+        __tracebackhide__ = True
+        original(monkeypatch, target, name, *rest, **keywords)
+        if isinstance(target, str):  # the form with a dotted path, where `name` is the value
+            self._patched[target.rpartition(".")[2], id(name)] = name
+        elif isinstance(target, (type, types.ModuleType)):
+            value = rest[0] if rest else keywords["value"]
+            self._patched[name, id(value)] = value
+
+    def find(self, reached: Iterable[tuple[str, Any]]) -> str | None:
+        """Describe the first stand-in among these `(path, value)` pairs, or among what their code names."""
+        mock = getattr(sys.modules.get("unittest.mock"), "NonCallableMock", ())
+        for entry in reached:
+            for path, value in (entry, *_named_by(entry[1])):
+                if issubclass(type(value), mock):
+                    return f"{path} is a mock"
+                # An instance's attributes travel with it, whatever they hold.
+                if (path.rpartition(".")[2], id(value)) in self._patched and not path.startswith("loader."):
+                    return f"{path} is monkeypatched, which other processes would not see"
+        return None
+
+
+def _named_by(function: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the builtins and the attributes of modules that a function of the user's mentions."""
+    if type(function) is not types.FunctionType or origin_of(function) != "user":
+        return
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    names = dict.fromkeys(name for code in codes for name in code.co_names)
+    spaces = [("", function.__globals__), ("", vars(builtins))]
+    for prefix, space in spaces:
+        for name in filter(space.__contains__, names):
+            yield prefix + name, (value := space[name])
+            if issubclass(type(value), types.ModuleType) and all(vars(value) is not seen for _, seen in spaces):
+                spaces.append((f"{prefix}{name}.", vars(value)))

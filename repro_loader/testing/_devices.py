@@ -1,0 +1,38 @@
+"""The harness's simulated CUDA devices, for use in the test's own process."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from repro_loader.probes.patching import Patches
+from repro_loader.probes.simulation import simulating_devices
+from repro_loader.scenario.options import MAX_RANKS
+from repro_loader.testing._arguments import checked_whole
+
+
+class SimulatedDevices:
+    """Inside this context manager torch sees `count` CUDA devices, and each thread has a current one.
+
+    All data stays on the CPU. `pins` lists the device that was current at each call of `Tensor.pin_memory`.
+    """
+
+    def __init__(self, count: int = 2) -> None:
+        self.count = checked_whole("count", count, 1, MAX_RANKS)
+        self.pins: list[int] = []
+        self._active = ExitStack()
+
+    def __enter__(self) -> SimulatedDevices:
+        self._active.enter_context(simulating_devices(self.count))
+        self._active.enter_context(torch.cuda.device(0))  # so that a device selected inside is forgotten
+        self._active.enter_context(Patches()).wrap(torch.Tensor, "pin_memory", self._pin)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._active.close()
+
+    def _pin(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self.pins.append(torch.cuda.current_device())
+        return original(*args, **kwargs)

@@ -1,0 +1,112 @@
+"""Reduce a run to a snapshot, and say how two snapshots differ."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterable, Iterator
+from importlib import metadata
+from typing import Any
+
+from repro_loader import api
+from repro_loader.errors import UsageError
+from repro_loader.investigation import investigate
+from repro_loader.scenario.options import Options
+from repro_loader.testing._snapshot_file import Row, Snapshot
+from repro_loader.trace.digest import combine
+from repro_loader.trace.events import Footprint
+from repro_loader.trace.trace import Pass, Trace
+
+# Later batches share rows that double in length, so that a file grows with the logarithm of the epoch.
+_SINGLE_BATCHES = 32
+_SETTINGS = ("ranks", "workers", "start", "seed", "epochs", "seeding", "max_batches")
+# A test module imports these, and a pipeline does not depend on them.
+_TEST_TOOLS = {"pytest", "pluggy", "iniconfig", "pygments", "packaging", "hypothesis", "sortedcontainers"}
+
+
+class Recording:
+    """What a target yields today."""
+
+    def __init__(self, target: Any, **options: Any) -> None:
+        self._target, self._options = target, {"epochs": 2, **options}
+        self._trace = api.record(target, **self._options)
+        self._settings = {name: getattr(self._trace.scenario, name) for name in _SETTINGS}
+        self._rows = _rows(self._trace)
+
+    def snapshot(self) -> Snapshot:
+        """Return what to store, after a second run has shown that it repeats."""
+        if not self._rows:
+            raise UsageError("the target yields no batches, so a snapshot of it would test nothing")
+        if change := self._first_change(_rows(api.record(self._target, **self._options))):
+            raise AssertionError(f"two runs with one seed differ, so no snapshot was stored: {change}")
+        return Snapshot(self._settings, _versions(["python", "torch", "numpy", *self._libraries()]), self._rows)
+
+    def differences(self, stored: Snapshot) -> list[str]:
+        """Return nothing if the output is as stored, and otherwise the first change and what may explain it."""
+        if not (change := self._first_change(stored.rows)):
+            return []
+        causes = [*_changes(stored.settings, self._settings), *_changes(stored.versions, _versions(stored.versions))]
+        return [change, *(causes or ["no setting or library version has changed since it was stored"])]
+
+    def _libraries(self) -> list[str]:
+        """Return the distributions that a rank imports for this target."""
+        scout = self._trace.scenario.but(experiment="scout", epochs=1, max_batches=1)
+        trace = investigate(self._target, Options.parse(self._options), [], [scout]).traces[0]
+        packages = {name.partition(".")[0] for each in trace.of(Footprint) for name, _ in each.libraries}
+        owners = metadata.packages_distributions()
+        return sorted({owner.lower() for package in packages for owner in owners.get(package, ())} - _TEST_TOOLS)
+
+    def _first_change(self, stored: list[Row]) -> str | None:
+        before, now = ({row[:3]: row for row in rows} for rows in (stored, self._rows))
+        for place in sorted({*before, *now}):
+            old, new = before.get(place), now.get(place)
+            if old is None or new is None or old.last != new.last:
+                was, count = (_count(rows, *place[:2]) for rows in (stored, self._rows))
+                return f"epoch {place[0]}, rank {place[1]}: the number of batches was {was} and is now {count}"
+            for field in {**old.fields, **new.fields}:
+                if old.fields.get(field) != new.fields.get(field):
+                    return self._describe(old, new, field)
+        return None
+
+    def _describe(self, old: Row, new: Row, field: str) -> str:
+        single = new.first == new.last
+        batches = f"batch {new.first}" if single else f"batches {new.first} to {new.last}"
+        what = "is gone" if field not in new.fields else "is new" if field not in old.fields else "differs"
+        shown = self._trace.epochs[new.epoch][new.rank].batches[new.first].shown.get(field) if single else None
+        subject = f"field {field!r}" if field else "the value"
+        return f"epoch {new.epoch}, rank {new.rank}, {batches}: {subject} {what}" + (f", now {shown}" if shown else "")
+
+
+def _rows(trace: Trace) -> list[Row]:
+    return [row for passes in trace.epochs for each in passes for row in _rows_of_pass(each)]
+
+
+def _rows_of_pass(each: Pass) -> Iterator[Row]:
+    first = 0
+    while batches := each.batches[first : first + 1 if first < _SINGLE_BATCHES else 2 * first]:
+        columns: dict[str, dict[str, str]] = {}
+        for number, batch in enumerate(batches):
+            for field, digest in batch.fields.items():
+                columns.setdefault(field, {})[str(number)] = digest
+        fields = {field: combine(column) for field, column in columns.items()}
+        yield Row(each.epoch, each.rank, first, first + len(batches) - 1, fields)
+        first += len(batches)
+
+
+def _count(rows: list[Row], epoch: int, rank: int) -> int:
+    return max((row.last + 1 for row in rows if (row.epoch, row.rank) == (epoch, rank)), default=0)
+
+
+def _versions(names: Iterable[str]) -> dict[str, str]:
+    versions = {}
+    for name in names:
+        try:
+            versions[name] = platform.python_version() if name == "python" else metadata.version(name)
+        except metadata.PackageNotFoundError:
+            versions[name] = "not installed"
+    return versions
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
+        f"{name} was {value} and is now {now.get(name)}" for name, value in before.items() if now.get(name) != value
+    ]
