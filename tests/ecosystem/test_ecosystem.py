@@ -1,0 +1,88 @@
+"""Pipelines built on other libraries, judged with no adapter. The expected verdicts are model-labelled.
+
+Targets are named by file, so a library is imported by the runs that use it and never by pytest.
+"""
+
+import runpy
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import mkdtemp
+
+import pytest
+
+import repro_loader
+
+HERE = Path(__file__).parent
+STORED_IN_FILES = ("webdataset", "h5py", "lmdb")
+ENDLESS = {"max_batches": 30}
+ONE_RANK = {"ranks": 1}
+NO_WORKERS = {"ranks": (1, 2), "workers": 0}
+
+# The library, the target, the checks that must have had something to look at and passed, and any options.
+RECOMMENDED = [
+    ("torchdata", "stateful_sampler", ["resume-mismatch", "shard-overlap"], {}),
+    ("torchdata", "stateful_stream", ["resume-mismatch", "shard-overlap"], {}),
+    ("datasets", "map_style", ["shard-overlap", "missing-samples"], {}),
+    ("datasets", "streaming", ["shard-overlap", "missing-samples"], {}),
+    ("accelerate", "prepared", ["shard-overlap", "missing-samples"], {}),
+    ("webdataset", "split_by_node", ["shard-overlap", "nondeterministic"], {}),
+    ("lightning", "seeded_workers", ["nondeterministic", "repeated-epoch"], {}),
+    ("mmengine", "default_sampler", ["shard-overlap", "repeated-epoch"], {}),
+    ("mmengine", "infinite_sampler", ["shard-overlap"], ENDLESS),
+    ("monai", "monai_loader", ["duplicate-randomness", "repeated-epoch"], {}),
+    ("albumentations", "reseeded_in_each_worker", ["duplicate-randomness", "repeated-epoch"], {}),
+    ("h5py", "opened_on_first_use", ["unpicklable", "shard-overlap"], {}),
+    ("lmdb", "opened_on_first_use", ["unpicklable", "shard-overlap"], {}),
+]
+
+# The library, the target, its one error, words of that error's message, and the options.
+MISUSED = [
+    ("torchdata", "position_counted_after_yield", "resume-mismatch", "repeats 1 sample", ONE_RANK),
+    ("datasets", "transform_with_own_generator", "duplicate-randomness", "Two workers", ONE_RANK),
+    ("datasets", "stream_shuffled_per_rank", "shard-overlap", "never delivered", NO_WORKERS),
+    ("accelerate", "prepared_with_distributed_sampler", "missing-samples", "24 of the 48", NO_WORKERS),
+    ("webdataset", "node_splitter_turned_off", "shard-overlap", "96 samples for 48", NO_WORKERS),
+    ("webdataset", "shuffle_buffer_without_seed", "nondeterministic", "clock", ONE_RANK),
+    ("lightning", "seed_everything_in_each_worker", "duplicate-randomness", "Two workers", ONE_RANK),
+    ("mmengine", "epoch_never_set", "repeated-epoch", "same shuffled order", NO_WORKERS),
+    ("mmengine", "infinite_sampler_seeded_per_rank", "shard-overlap", "first pass", {**NO_WORKERS, **ENDLESS}),
+    ("monai", "torch_loader", "duplicate-randomness", "Two workers", ONE_RANK),
+    ("albumentations", "seeded_once", "duplicate-randomness", "Two workers", ONE_RANK),
+    ("h5py", "opened_in_constructor", "unpicklable", "dataset.file", ONE_RANK),
+    ("lmdb", "opened_in_constructor", "unpicklable", "dataset.database", ONE_RANK),
+]
+
+
+def where_installed(cases):
+    return [
+        pytest.param(
+            library,
+            target,
+            *rest,
+            id=f"{library}-{target}",
+            marks=pytest.mark.skipif(find_spec(library) is None, reason=f"{library} is not installed"),
+        )
+        for library, target, *rest in cases
+    ]
+
+
+def check(library, target, options, folder):
+    module = HERE / f"ecosystem_{library}.py"
+    if library in STORED_IN_FILES:  # runs may overlap, so each writes a folder of its own
+        options = {**options, "setup": lambda: runpy.run_path(str(module))["write"](Path(mkdtemp(dir=folder)))}
+    return repro_loader.check(f"{module}:{target}", profile="quick", delays="off", **options)
+
+
+@pytest.mark.parametrize(("library", "target", "essential", "options"), where_installed(RECOMMENDED))
+def test_recommended_use_has_no_error(library, target, essential, options, tmp_path):
+    report = check(library, target, options, tmp_path)
+    assert report.ok, str(report)
+    assert set(essential) <= {each.name for each in report.checks if each.status == "passed"}, str(report)
+
+
+@pytest.mark.parametrize(("library", "target", "expected", "words", "options"), where_installed(MISUSED))
+def test_misuse_gets_its_one_error(library, target, expected, words, options, tmp_path):
+    report = check(library, target, options, tmp_path)
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    assert [error.name for error in errors] == [expected], str(report)
+    assert words in errors[0].message
