@@ -102,10 +102,11 @@ def _failure(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
         message = f"Workers cannot start under {trace.scenario.start}."
         yield Fact("unpicklable", message, [trace], error or [failure.error], failure.site)
         return
-    if not failure.site and trace.output.strip():
+    if (not failure.site or trace.built.kind == "script") and trace.output.strip():
         lines += ["its output ends with:", *trace.output.strip().splitlines()[-6:]]
     who = "The pipeline" if failure.phase == "setup" or trace.scenario.ranks == 1 else f"Rank {failure.rank}"
-    doing = "" if failure.kind == "died" and failure.phase == "iterate" else f" {_DOING[failure.phase]}"
+    unknown = trace.built.kind == "script" or (failure.kind == "died" and failure.phase == "iterate")
+    doing = "" if unknown else f" {_DOING[failure.phase]}"
     yield Fact("crash", f"{who} failed{doing}: {failure.error}", [trace], lines, failure.site)
 
 

@@ -34,6 +34,10 @@ def _shared(tensor: Any) -> Any:
     return tensor.share_memory_()
 
 
+def _code_from_file(build: Any, arguments: tuple[Any, ...], filename: str) -> Any:
+    return build(*arguments).replace(co_filename=filename)
+
+
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, files: ModuleFiles) -> None:
         super().__init__(file)
@@ -46,6 +50,9 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 return _from_module, (module, name)
         if is_a(value, "torch", "Tensor") and value.is_cpu and not value.is_sparse and value.is_shared():
             return _shared, (value.detach().clone(),)
+        if isinstance(value, types.CodeType):  # cloudpickle leaves out the file's name, which findings need
+            build, arguments = self.dispatch_table[types.CodeType](value)
+            return _code_from_file, (build, arguments, value.co_filename)
         recipe = super().reducer_override(value)
         if isinstance(value, (type, types.FunctionType)) and origin_of(value) == "user":
             module = value.__module__ or "__main__"

@@ -30,7 +30,7 @@ class Consumer:
         self.in_epoch = self.truncated = False
         self.count = 0  # batches in this epoch, those before a resume included
         self._first_batch_time = 0.0
-        self._kept: deque[tuple[Any, Description]] = deque(maxlen=_KEPT_BATCHES)
+        self._kept: deque[tuple[Any, Description]] = deque()
 
     def prepare_epoch(self, epoch: int) -> None:
         """Call this before `set_epoch`, whose draws belong to the new epoch."""
@@ -53,13 +53,12 @@ class Consumer:
 
     def take(self, batch: Any) -> None:
         note_rank_draws()
-        self._check_kept()
+        if len(self._kept) == _KEPT_BATCHES or self.count >= _REREAD_BATCHES:
+            self._check_oldest()
         described = describe(batch, here.ignore, show=self.count < _SHOWN_BATCHES)
         emit(Batch(here.epoch, described.digest, described.fields, described.shown, described.volume, self._ids(batch)))
         if self.count < _REREAD_BATCHES and self.keeps_batches:
             self._kept.append((batch, described))
-        else:
-            self._kept.clear()
         if self.count == 0:
             self._first_batch_time = time.monotonic()
         delays.after_batch(self.count)
@@ -70,15 +69,16 @@ class Consumer:
             return ids_by_key(self._key, batch)
         return sampler_ids(batch) if self.of_sampler else None
 
-    def _check_kept(self) -> None:
-        for batch, described in self._kept:
-            note_overwrite("batch", batch, described)
+    def _check_oldest(self) -> None:
+        if self._kept:
+            note_overwrite("batch", *self._kept.popleft())
 
     def end_epoch(self, swept: list[list[int]] | None = None) -> None:
         if self.in_epoch:
             self.in_epoch = False
             note_rank_draws()
-            self._kept.clear()
+            while self._kept:
+                self._check_oldest()
             emit(EpochEnd(here.epoch, self.truncated, swept))
             if here.scenario.experiment == "leaks":
                 take_census("epoch")

@@ -147,7 +147,6 @@ def _before_reading(dataset: Any, collate: Any) -> bool:
             watch.discover({"dataset": dataset, "collate_fn": collate})
         here.iterating = True  # its loader may have been started inside `build`
         watch.begin_epoch()
-        memory.worker_pass_begins()
         if here.scenario.experiment == "leaks":
             take_census("epoch")
     delays.reader_ready()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 from typing import Any
 
@@ -15,6 +16,11 @@ from repro_loader.trace.digest import describe
 # Bound now, because the probes replace these names with stand-ins.
 NumpyGenerator, RandomState, TorchGenerator = np.random.Generator, np.random.RandomState, torch.Generator
 _getstate, _setstate, _seed = random.Random.getstate, random.Random.setstate, random.Random.seed
+
+# The layouts of the Mersenne Twisters: torch keeps its seed, three counters and 624 words of 8 bytes; NumPy keeps 624
+# words of 4 bytes and a position.
+_TORCH_SEED_BYTES, _TORCH_TWISTER_END = 8, 24 + 624 * 8
+_NUMPY_TWISTER_BYTES = 625 * 4
 
 
 def global_generators() -> dict[str, Any]:
@@ -55,15 +61,20 @@ def restore(generator: Any, state: Any) -> None:
 
 def fingerprint(generator: Any) -> str:
     """Return a name for what the generator would draw next."""
-    state = save(generator)
     if isinstance(generator, random.Random):
-        return f"p{hash(state[1]):x}"
+        return f"p{hash(_getstate(generator)[1]):x}"
     if isinstance(generator, TorchGenerator):
-        # Seeds that differ only above bit 32 give unequal states and equal draws, so draw from a copy.
-        copy = TorchGenerator()
-        copy.set_state(state)
-        return "t{:x}{:x}".format(*torch.empty(2, dtype=torch.int64, device="cpu").random_(generator=copy).tolist())
+        # Seeds that differ only above bit 32 give equal draws; they differ in the first bytes of the state alone.
+        return "t" + describe(generator.get_state()[_TORCH_SEED_BYTES:_TORCH_TWISTER_END]).digest
+    bits = _bit_generator(generator)
+    if type(bits) is np.random.MT19937:  # its `state` attribute takes 50 microseconds to copy these bytes
+        return "n" + xxhash.xxh3_64_hexdigest(ctypes.string_at(bits.ctypes.state_address, _NUMPY_TWISTER_BYTES))
+    state = bits.state
     return "n" + describe([state["state"], state.get("buffer_pos"), state.get("has_uint32")]).digest
+
+
+def _bit_generator(generator: Any) -> Any:
+    return generator.bit_generator if isinstance(generator, NumpyGenerator) else generator._bit_generator
 
 
 def torch_seed(generator: Any) -> int | None:
@@ -81,10 +92,10 @@ def nudge(generator: Any) -> None:
     if isinstance(generator, random.Random):
         _seed(generator, seed)
     elif isinstance(generator, TorchGenerator):
-        # Keeps `initial_seed()`, from which other generators are often seeded; it fills the state's first bytes.
+        # Keeps `initial_seed()`, from which other generators are often seeded.
         state = TorchGenerator().manual_seed(seed).get_state()
-        state[:8] = generator.get_state()[:8]
+        state[:_TORCH_SEED_BYTES] = generator.get_state()[:_TORCH_SEED_BYTES]
         generator.set_state(state)
     else:
-        bits = generator.bit_generator if isinstance(generator, NumpyGenerator) else generator._bit_generator
+        bits = _bit_generator(generator)
         bits.state = type(bits)(seed).state

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from repro_loader.probes import delays, torch_private
+from repro_loader.probes import delays, memory, torch_private
 from repro_loader.probes.census import watching_segments
 from repro_loader.probes.context import Context, emit_once, here
 from repro_loader.probes.devices import watching_devices
@@ -89,5 +89,6 @@ def _start_process(original: Any, process: Any, *args: Any, **kwargs: Any) -> An
     if here.rank_pid:
         of_loader = getattr(process._target, "__name__", "") == "_worker_loop"
         offer_stacks(f"{'a worker' if of_loader else process.name} of rank {here.rank}")
+        memory.process_started()
         delays.process_started(process._identity[-1] - 1 if process._identity else 0, of_loader)
     return original(process, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import re
 import sys
 from pathlib import Path
@@ -16,22 +17,34 @@ _ROLLUP = Path("/proc/self/smaps_rollup")
 _BYTES_IN_FLIGHT_PER_VALUE = 4 * 8
 # A library that is first imported in the worker takes private memory too, but is not data.
 _LAZY_IMPORT_MODULES = 50
+_WORTH_MEASURING = 32 * 2**20
 
-_modules_at_start = 0
+_modules_at_start = _peak_at_start = 0
 
 
-def worker_pass_begins() -> None:
-    global _modules_at_start
-    _modules_at_start = _modules_at_start or len(sys.modules)
+def _usage() -> tuple[int, int]:
+    """Return the peak of resident memory, and the bytes of the pages that this process has touched."""
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_maxrss * 1024, usage.ru_minflt * mmap.PAGESIZE
+
+
+def process_started() -> None:
+    global _modules_at_start, _peak_at_start
+    _modules_at_start, _peak_at_start = len(sys.modules), _usage()[0] if psutil.LINUX else 0
 
 
 def note_private_memory(fetch_number: int, batch_volume: int) -> None:
-    # Walking the page tables takes milliseconds, so do it at fetches 0, 1, 3, 7, ... of plain one-rank runs.
     scenario = here.scenario
     plain = scenario.start == "fork" and not (scenario.delays or scenario.experiment or scenario.resume)
+    # Walking the page tables takes milliseconds, so do it at fetches 0, 1, 3, 7, ... and only if it could matter.
     if here.in_rank or here.rank or here.epoch or not plain or fetch_number & (fetch_number + 1):
         return
     if psutil.LINUX and len(sys.modules) - _modules_at_start < _LAZY_IMPORT_MODULES and _ROLLUP.exists():
-        # Dirty pages only: the clean ones of a memory-mapped file belong to the page cache.
-        kilobytes = re.findall(r"Private_Dirty:\s+(\d+)", _ROLLUP.read_text())
-        emit(PrivateMemory(int(kilobytes[0]) * 1024 - batch_volume * _BYTES_IN_FLIGHT_PER_VALUE))
+        peak, touched = _usage()
+        size = max(peak - _peak_at_start, touched)
+        if size > _WORTH_MEASURING:
+            # Dirty pages only: the clean ones of a memory-mapped file belong to the page cache.
+            size = int(re.findall(r"Private_Dirty:\s+(\d+)", _ROLLUP.read_text())[0]) * 1024
+        emit(PrivateMemory(size - batch_volume * _BYTES_IN_FLIGHT_PER_VALUE))

@@ -93,6 +93,11 @@ def _create(original: Any, *args: Any, **kwargs: Any) -> Any:
     )
 
 
+def _own_copy(function: Any) -> Any:
+    """torch.compile's tables need each name to stand for a function of its own."""
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
 def _replicate(
     original: Any, wrapper: Any, module: Any, device_ids: Any = None, output_device: Any = None, **rest: Any
 ) -> None:
@@ -154,7 +159,7 @@ def simulating_devices(count: int) -> Iterator[None]:
             (torch.Tensor, tensor),
         ):
             for name, value in table.items():
-                patches.set(owner, name, value)
+                patches.set(owner, name, value if isinstance(value, type) else _own_copy(value))
         patches.wrap_class(torch, "Stream", lambda real, *args, **kwargs: _Stream(*args, **kwargs), _Stream)
         patches.wrap_class(torch, "Event", lambda real, *args, **kwargs: _Stream(), _Stream)
         patches.wrap(torch.Tensor, "to", _to)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -10,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from repro_loader.trace.fields import BY_NAME, BY_TEXT, SCALARS, is_a, leaves
+from repro_loader.trace.fields import BY_NAME, BY_TEXT, SCALARS, array_library, is_a, leaves
 
 _MAX_FIELDS = 128
 _SHOWN_VALUES = 8
@@ -59,14 +60,15 @@ def _hash(header: str, data: Any = b"") -> str:
 
 def digest_leaf(leaf: Any, within: tuple[int, ...] = ()) -> tuple[str, int]:
     """Return the digest of one field and the number of values in it."""
+    library = array_library(type(leaf))
+    if library == "torch":
+        return _digest_tensor(leaf)
+    if library == "numpy":
+        return _digest_array(leaf, within), leaf.size
+    if library:
+        return _hash(f"{leaf.mode}{leaf.size}{leaf.getpalette()}", leaf.tobytes()), leaf.width * leaf.height
     if isinstance(leaf, (bytes, bytearray, memoryview)):
         return _hash("bytes", bytes(leaf)), 1
-    if is_a(leaf, "torch", "Tensor"):
-        return _digest_tensor(leaf)
-    if is_a(leaf, "numpy", "ndarray") or is_a(leaf, "numpy", "generic"):
-        return _digest_array(leaf, within), leaf.size
-    if is_a(leaf, "PIL.Image", "Image"):
-        return _hash(f"{leaf.mode}{leaf.size}{leaf.getpalette()}", leaf.tobytes()), leaf.width * leaf.height
     if isinstance(leaf, (set, frozenset)):
         return _hash(f"set{sorted(_digest_nested(item, (*within, id(leaf))) for item in leaf)}"), len(leaf)
     if isinstance(leaf, (list, tuple, deque)):
@@ -81,6 +83,8 @@ def _digest_nested(value: Any, within: tuple[int, ...]) -> str:
 
 
 def _as_text(leaf: Any) -> str:
+    if type(leaf) in (str, float, bool):
+        return repr(leaf)
     if isinstance(leaf, BY_TEXT):
         return f"{type(leaf).__name__}({leaf})"
     if isinstance(leaf, int) and leaf.bit_length() > 4096:  # Python refuses to print these in decimal
@@ -119,7 +123,7 @@ def _dense_parts(tensor: Any) -> list[Any]:
         return [part for item in tensor.unbind() for part in _dense_parts(item)]
     if tensor.is_meta:
         return []
-    tensor = tensor.detach().cpu()
+    tensor = tensor.detach().cpu() if tensor.requires_grad or not tensor.is_cpu else tensor
     if tensor.is_quantized:
         return [tensor.dequantize()]
     if tensor.is_mkldnn:
@@ -131,26 +135,26 @@ def _dense_parts(tensor: Any) -> list[Any]:
 
 
 def _digest_tensor(tensor: Any) -> tuple[str, int]:
-    torch = sys.modules["torch"]
-    digest, size = _hash(f"{tensor.dtype}{'nested' if tensor.is_nested else tuple(tensor.shape)}"), 0
+    digest, size = f"{tensor.dtype}{'nested' if tensor.is_nested else tuple(tensor.shape)}", 0
     for part in _dense_parts(tensor):
-        # `Tensor.numpy()` would forbid resizing the user's storage for good; DLPack leaves it as it was.
-        raw = part.contiguous().as_strided((part.numel(),), (1,)).view(torch.uint8)
-        digest = _hash(f"{digest}{tuple(part.shape)}", sys.modules["numpy"].from_dlpack(raw) if part.numel() else b"")
-        size += part.numel()
+        # Read in place: `Tensor.numpy()` would forbid resizing the user's storage for good, and lacks some dtypes.
+        dense = part.contiguous()
+        memory = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()) if dense.data_ptr() else b""
+        digest, size = _hash(f"{digest}{tuple(part.shape)}", memory), size + part.numel()
     return digest, size
 
 
 def preview(leaf: Any) -> str:
     """Return a short form of one field for a witness."""
-    if is_a(leaf, "torch", "Tensor"):
+    library = array_library(type(leaf))
+    if library == "torch":
         parts = _dense_parts(leaf)
         if not parts or (parts[-1].dtype.itemsize < 2 and parts[-1].is_floating_point()):
             return f"<{leaf.dtype} tensor>"
         return _preview_values(parts[-1])
-    if is_a(leaf, "PIL.Image", "Image"):
+    if library == "PIL.Image":
         return f"{leaf.mode} image {_preview_values(sys.modules['numpy'].asarray(leaf))}"
-    if is_a(leaf, "numpy", "ndarray") or is_a(leaf, "numpy", "generic"):
+    if library:
         return _preview_values(leaf) if leaf.dtype.kind != "O" else f"<{leaf.size} objects>"
     if isinstance(leaf, (set, frozenset)):
         text = "{" + ", ".join(sorted(map(_as_text, leaf))) + "}"
@@ -160,8 +164,8 @@ def preview(leaf: Any) -> str:
 
 
 def _preview_values(array: Any) -> str:
-    flat = array.reshape(-1)
-    first = flat[:_SHOWN_VALUES].tolist()
+    flat = array if array.ndim == 1 else array.reshape(-1)
+    first = (flat if len(flat) <= _SHOWN_VALUES else flat[:_SHOWN_VALUES]).tolist()
     text = ", ".join(f"{value:.6g}" if isinstance(value, float) else repr(value)[:40] for value in first)
     if not array.shape:
         return text

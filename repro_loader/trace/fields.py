@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import decimal
 import enum
+import functools
 import sys
 import types
 import uuid
@@ -17,7 +18,7 @@ SCALARS = (type(None), bool, int, float, complex, str, bytes)
 BY_TEXT = (enum.Enum, PurePath, range, slice, uuid.UUID, decimal.Decimal, datetime.date, datetime.timedelta)
 BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
 _WHOLE = (*SCALARS, *BY_TEXT, *BY_NAME, bytearray, memoryview, set, frozenset)
-_ARRAYS = (("torch", "Tensor"), ("numpy", "ndarray"), ("numpy", "generic"), ("PIL.Image", "Image"))
+_ARRAYS = {("torch", "Tensor"), ("numpy", "ndarray"), ("numpy", "generic"), ("PIL.Image", "Image")}
 
 MAX_DEPTH = 100
 # A longer run of scalars is one value, such as a list of tokens, rather than a record.
@@ -30,8 +31,15 @@ def is_a(value: Any, module: str, name: str) -> bool:
     return kind is not None and isinstance(value, kind)
 
 
+@functools.lru_cache(maxsize=1024)
+def array_library(kind: type) -> str | None:
+    """Return "torch", "numpy" or "PIL.Image" for a class of theirs that holds an array."""
+    names = ((base.__module__, base.__name__) for base in kind.__mro__)
+    return next((name[0] for name in names if name in _ARRAYS), None)
+
+
 def is_array(value: Any) -> bool:
-    return any(is_a(value, *kind) for kind in _ARRAYS)
+    return array_library(type(value)) is not None
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -58,7 +66,7 @@ def leaves(value: Any, ignore: Collection[str] = (), within: tuple[int, ...] = (
         path, item, outer = stack.pop()
         if ignore and any(_matches(path, name) for name in ignore):
             continue
-        if isinstance(item, _WHOLE) or is_array(item):
+        if type(item) not in (dict, tuple, list) and (is_array(item) or isinstance(item, _WHOLE)):
             yield path, item
         elif id(item) in outer or len(outer) >= MAX_DEPTH:
             yield path, "<cycle>" if id(item) in outer else "<too deep>"

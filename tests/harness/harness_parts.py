@@ -1,5 +1,6 @@
 """Correct pieces and shortcuts that the tests of the harness share."""
 
+import cloudpickle
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
 
@@ -33,6 +34,12 @@ class Stream(IterableDataset):
 
     def __init__(self, make):
         self.make = make
+
+    def __getstate__(self):
+        return {"make": cloudpickle.dumps(self.make)}
+
+    def __setstate__(self, state):
+        self.make = cloudpickle.loads(state["make"])
 
     def __iter__(self):
         return iter(self.make(*worker()))

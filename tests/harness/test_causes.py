@@ -7,8 +7,8 @@ import time
 import numpy as np
 import pytest
 import torch
-from harness_parts import Rows, Stream, found, judge, sharded
-from torch.utils.data import DataLoader
+from harness_parts import Rows, found, judge, sharded, worker
+from torch.utils.data import DataLoader, IterableDataset
 
 
 class Extra(Rows):
@@ -52,7 +52,7 @@ def test_the_hash_seed_and_directory_order_are_varied(tmp_path):
     assert found(judge(lambda env: sorted(tmp_path.glob("*")), "determinism", **options)) == {}
 
 
-class Shuffled(Stream):
+class Shuffled(IterableDataset):
     """All readers shuffle alike and then take their share. `noise` picks the generator that augments."""
 
     def __init__(self, env, noise):
@@ -62,12 +62,9 @@ class Shuffled(Stream):
         self.epoch = epoch
 
     def __iter__(self):
-        self.make = self.read
-        return super().__iter__()
-
-    def read(self, worker, team):
+        reader, team = worker()
         shared = random.Random(f"{self.env.seed}/{self.epoch}")
-        for value in shared.sample(range(48), 48)[worker::team]:
+        for value in shared.sample(range(48), 48)[reader::team]:
             yield {"id": value, "x": value + (shared if self.noise == "shared" else random).random()}
 
 
