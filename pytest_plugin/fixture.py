@@ -95,7 +95,9 @@ class Repro:
             raise error.with_traceback(None) from None
 
     def _snapshot(self, target: Any, name: str, options: dict[str, Any]) -> None:
-        from .snapshots import Recording, compare_or_store, path_of
+        from repro_loader.testing._snapshots import Recording
+
+        from .snapshots import compare_or_store, path_of
 
         if (item := self._recorder.item) is None:
             raise UsageError("repro.snapshot works only while a test runs")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 import shlex
 from typing import Any
@@ -82,7 +83,8 @@ def send_seed(node: Any) -> None:
 def rerun_command(item: pytest.Item) -> str:
     """Return the command that runs this test alone, with the same options and seed."""
     config = item.config
-    words = ["pytest", config.cwd_relative_nodeid(item.nodeid), *["--repro-loader"] * config.getoption("repro_loader")]
+    test = f"{os.path.relpath(item.path, config.invocation_params.dir)}::{item.nodeid.partition('::')[2]}"
+    words = ["pytest", test, "--repro-loader"] if config.getoption("repro_loader") else ["pytest", test]
     for name, value in {**_given(config), "seed": options_of(config)["seed"]}.items():
         flag = f"--repro-loader-{name.replace('_', '-')}"
         words += [

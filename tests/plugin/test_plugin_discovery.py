@@ -1,0 +1,81 @@
+import re
+import shlex
+
+QUICK = ("--repro-loader", "--repro-loader-profile=quick")
+
+
+def line_of(path, text):
+    return next(number for number, line in enumerate(path.read_text().splitlines(), 1) if text in line)
+
+
+def test_suite_that_never_mentions_the_plugin(suite, run):
+    file = suite("existing")
+    run().assert_outcomes(passed=2)
+    result = run("--repro-loader")
+    assert result.status == 1
+    result.assert_outcomes(passed=2, errors=1)
+    assert result.findings == {"test_stream": {"shard-overlap"}}
+    site = f"DataLoader of Stream built at test_existing.py:{line_of(file, 'loader = DataLoader')}"
+    assert f"repro-loader: shard-overlap in the {site}" in result.failure("test_stream")
+    assert "2 pipelines: 1 with errors, 1 with no finding" in result.summary
+    assert "ranks were not varied" in result.summary
+    assert "only one start method ran" not in result.summary
+
+
+def test_failure_can_be_rerun(suite, run):
+    suite("existing")
+    first = run(*QUICK, "-x")
+    first.assert_outcomes(passed=1, errors=1)
+    run(*QUICK, "--lf", "--collect-only", "-q").stdout.fnmatch_lines(["*::test_stream", "1 test collected*"])
+    program, *advice = shlex.split(re.search(r"replay +(.*)", first.failure("test_stream"))[1])
+    assert program == "pytest"
+    again = run(*advice, "--cov=.")
+    assert again.failure("test_stream") == first.failure("test_stream")
+    again.stdout.fnmatch_lines(["test_existing.py * 9 * 1 * 89%"])  # all but the other test's line
+
+
+def test_corners(pytester, suite, run):
+    file = suite("corners")
+    result = run(*QUICK, "--repro-loader-delays=off", "-v")
+    result.assert_outcomes(passed=15, failed=1, errors=3)
+    assert (pytester.path / "runs").read_text() == "ran\n"
+    assert "shard-overlap" in result.findings["test_consumed"]  # so it was copied while it still held its samples
+    assert {test: names for test, names in result.findings.items() if test != "test_consumed"} == {
+        "test_subclass": {"shard-overlap"},
+        "test_only_built": {"shard-overlap"},
+        "test_sampler_is_rebuilt": {"unpicklable"},
+    }
+    assert f"Doubling of Stream built at test_corners.py:{line_of(file, 'Doubling(6)')}" in result.summary
+    assert "warning unpicklable" in result.about("test_sampler_is_rebuilt")
+    assert "ranks were not varied" not in result.about("test_sampler_is_rebuilt")
+    assert "ranks were not varied" in result.about("test_fixture_files")
+    assert "Not run without workers" in result.about("test_needs_workers")
+    for test, reason in {
+        "test_files_gone": "was gone when the test ended",
+        "test_file_removed": "it does not run outside its test (FileNotFoundError",
+        "test_mock:": "loader.collate_fn is a mock",
+        "test_mock_patch": "os.urandom is a mock",
+        "test_monkeypatch": "os.urandom is monkeypatched",
+        "test_uncopyable": "cannot pickle '_thread.lock'",
+        "test_failing": "its test did not pass",
+    }.items():
+        assert reason in result.about(test), test
+    assert "test_rejected" not in result.summary
+    assert result.summary.count("::test_many") == 5
+    assert "only the first 4 different loaders" in result.summary
+
+
+def test_marker(suite, run):
+    suite("marked")
+    result = run(*QUICK, "--repro-loader-ranks=1,2", "--strict-markers", "-W", "error::pytest.PytestWarning")
+    assert result.findings == {"test_meant_for_ranks": {"shard-overlap"}}
+    assert "2 ranks" in result.failure("test_meant_for_ranks")
+    assert r"allowed shard-overlap: one reader \x1b[31monly" in result.about("test_allowed")
+    assert "reads the real bucket" in result.about("test_skipped")
+    assert [line for line in result.summary.splitlines() if "unused" in line] == [
+        "unused allowance in test_marked.py::test_meant_for_ranks: mutated-source (fixed since) was not found"
+    ]
+    assert "did you mean 'shard-overlap'?" in result.failure("test_unknown_name")
+    assert "expected a reason for each finding" in result.failure("test_no_reason")
+    assert "did you mean 'workers'?" in result.failure("test_unknown_option")
+    result.assert_outcomes(passed=5, errors=4)
