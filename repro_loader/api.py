@@ -2,25 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from repro_loader.errors import NotChecked, UsageError
-from repro_loader.investigation import investigate, investigate_disjoint
+from repro_loader.investigation import investigate, investigate_disjoint, investigate_scenario
 from repro_loader.report.model import Report
+from repro_loader.scenario.names import FAMILIES
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.profiles import PROFILES
 from repro_loader.scenario.scenario import Delays, Scenario
 from repro_loader.trace.trace import Trace
 
 
+def _given_scenario(options: dict[str, Any]) -> Scenario | None:
+    scenario = options.pop("scenario", None)
+    if scenario is not None and not isinstance(scenario, Scenario):
+        raise UsageError(f"scenario: expected a Scenario, such as one from repro_loader.strategies, got {scenario!r}")
+    return scenario
+
+
+def _investigate(target: Any, options: dict[str, Any], families: Collection[str]) -> Report:
+    if scenario := _given_scenario(options):
+        return investigate_scenario(target, Options.parse({**options, "seed": scenario.seed}), families, scenario)
+    return investigate(target, Options.parse(options), families)
+
+
 def check(target: Any, **options: Any) -> Report:
     """Run every check on `target` and return the report. It does not raise for findings: see `Report.ok`.
 
     The target is a loader, dataset or sampler, a function of `env` that returns one, a generator function that is your
-    own loop, or `"FILE.py:FUNCTION"`. The options are those of `repro-loader check`.
+    own loop, or `"FILE.py:FUNCTION"`. The options are those of `repro-loader check`. With `scenario=`, that one
+    scenario is checked instead of the matrix.
     """
-    return investigate(target, Options.parse(options))
+    return _investigate(target, options, FAMILIES)
 
 
 def _require(report: Report, essential: Sequence[str]) -> Report:
@@ -38,25 +53,25 @@ def assert_deterministic(target: Any, **options: Any) -> Report:
     Like the other assertions, it raises `CheckFailed` for an error, and `NotChecked` if there was nothing to look at.
     """
     __tracebackhide__ = True
-    return _require(investigate(target, Options.parse(options), ["determinism"]), ["nondeterministic"])
+    return _require(_investigate(target, options, ["determinism"]), ["nondeterministic"])
 
 
 def assert_exclusive(target: Any, **options: Any) -> Report:
     """Assert that no two ranks, workers or threads are ever inside one marked section."""
     __tracebackhide__ = True
-    return _require(investigate(target, Options.parse(options), ["locks"]), ["lock-overlap", "lock-order"])
+    return _require(_investigate(target, options, ["locks"]), ["lock-overlap", "lock-order"])
 
 
 def assert_sharded(target: Any, **options: Any) -> Report:
     """Assert that in each epoch the ranks and workers together deliver the data as `coverage` says."""
     __tracebackhide__ = True
-    return _require(investigate(target, Options.parse(options), ["coverage"]), ["shard-overlap", "missing-samples"])
+    return _require(_investigate(target, options, ["coverage"]), ["shard-overlap", "missing-samples"])
 
 
 def assert_pinned(target: Any, **options: Any) -> Report:
     """Assert that each rank pins on its own device, and that no worker touches one."""
     __tracebackhide__ = True
-    return _require(investigate(target, Options.parse(options), ["devices"]), ["wrong-pin-device", "not-pinned"])
+    return _require(_investigate(target, options, ["devices"]), ["wrong-pin-device", "not-pinned"])
 
 
 def assert_disjoint(train: Any, validation: Any, **options: Any) -> Report:
@@ -72,12 +87,13 @@ def record(target: Any, **options: Any) -> Trace:
     `delays` is given. A crash or a hang raises `CheckFailed`, and a scenario that does not apply `NotChecked`.
     """
     __tracebackhide__ = True
+    given = _given_scenario(options)
     parsed = Options.parse({"delays": "off", **options})
     counts = {name: values for name in ("ranks", "workers", "start") if (values := getattr(parsed, name))}
     for name, values in counts.items():
         if len(values) > 1:
             raise UsageError(f"{name}: record runs one scenario, but got {values}")
-    scenario = Scenario(
+    scenario = given or Scenario(
         **{name: values[0] for name, values in counts.items()},
         seed=parsed.seed,
         epochs=parsed.epochs or PROFILES[parsed.profile].epochs,
@@ -90,3 +106,27 @@ def record(target: Any, **options: Any) -> Trace:
     if not report.traces[0].completed:
         raise NotChecked(f"{report.target}: {report.notes[0]}", report)
     return report.traces[0]
+
+
+def fuzz(target: Any, *, examples: int | None = None, seconds: float | None = None, **options: Any) -> Report:
+    """Search for a setup in which `target` fails, shrink it, and return the report.
+
+    A keyword whose value is a Hypothesis strategy is drawn and passed to the factory; the others are options. With no
+    strategy, the parameters that are annotated `int`, `bool` or `Literal` are drawn. The budget covers shrinking too.
+    """
+    from hypothesis.strategies import SearchStrategy
+
+    from repro_loader.fuzzing import session
+
+    drawn = {name: options.pop(name) for name, value in list(options.items()) if isinstance(value, SearchStrategy)}
+    return session.fuzz(target, Options.parse(options), drawn, examples, seconds)
+
+
+def attach(target: Any, **options: Any) -> Report:
+    """Check `target` in the process group that is running now, as under `torchrun`. Call it on every rank.
+
+    Rank 0 judges, and every rank gets its findings. The global generators are left as they were.
+    """
+    from repro_loader import attaching
+
+    return attaching.attach(target, Options.parse(options))

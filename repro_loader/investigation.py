@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from repro_loader.checks import disjoint, families
+from repro_loader.checks import disjoint, families, virtual
 from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.resume import can_resume
 from repro_loader.checks.statements import Note, Statement
 from repro_loader.checks.verdict import Graded, decide
 from repro_loader.engine import client
@@ -24,7 +26,9 @@ from repro_loader.scenario.profiles import PROFILES
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.scenario.script import Script
 from repro_loader.scenario.token import Replay
+from repro_loader.trace.events import Hang
 from repro_loader.trace.trace import Trace
+from repro_loader.virtual_ranks import judge_virtually, run_virtually
 
 # Called with the number of runs done, the number known so far, and the latest scenario.
 Progress = Callable[[int, int, Scenario], None]
@@ -65,6 +69,62 @@ def _reporter(progress: Progress | None, before: int, planned: int) -> Callable[
     return on_trace
 
 
+def examine(
+    run: Callable[[Iterable[Scenario]], list[Trace]], scenario: Scenario, options: Options, chosen: Collection[str]
+) -> tuple[Evidence, list[Statement]]:
+    """Judge one scenario, beside the same without its disturbance and the smallest one."""
+    evidence = Evidence(options)
+    plain = scenario.but(delays=None, habit=None, resume=(), resume_on=None)
+    fewest = min(options.ranks or [options.replicas if isinstance(options.replicas, int) else scenario.ranks])
+    smallest = plain.but(ranks=min(fewest, scenario.ranks), workers=min(*(options.workers or [0]), scenario.workers))
+    smallest = smallest.but(start="fork", persistent_workers=False, prefetch_factor=None)
+    evidence.add(run(dict.fromkeys((smallest, plain.but(start="fork"), plain))))
+    unbroken = evidence.find(plain)
+    todo = [scenario] if unbroken and (not scenario.resume or (can_resume(unbroken) and unbroken.epochs)) else []
+    if unbroken and todo and scenario.resume:
+        steps = min(len(each.batches) for passes in unbroken.epochs for each in passes) - unbroken.truncated
+        points = tuple(point._replace(batch=min(point.batch, steps)) for point in scenario.resume)
+        todo = [scenario.but(resume=points)] if steps > 0 and not unbroken.truncated else []
+    while True:
+        traces = run(each for each in todo if not evidence.tried(each))
+        evidence.add(traces)
+        statements = families.judge(evidence, chosen)
+        if not evidence.wanted or any(trace.of(Hang) for trace in evidence.traces) or (todo == evidence.wanted):
+            return evidence, statements
+        todo = evidence.wanted
+
+
+def _investigate_virtually(target: Any, options: Options, scenarios: Sequence[Scenario]) -> Report:
+    began = time.monotonic()
+    traces = run_virtually(target, options, scenarios)
+    if isinstance(traces, str):
+        report = investigate(target, dataclasses.replace(options, virtual_ranks=None), ["coverage"])
+        report.notes.insert(0, f"The target was checked on a few real ranks instead of virtual ones: {traces}.")
+        return report
+    statements = [statement for each in judge_virtually(target, options, traces) for statement in each]
+    statements.append(Note("The ranks were virtual: indices requested, contents not checked."))
+    return make_report([name_of(target)], options, statements, [*virtual.NAMES], traces, time.monotonic() - began)
+
+
+def investigate_scenario(target: Any, options: Options, chosen: Collection[str], scenario: Scenario) -> Report:
+    if scenario.virtual:
+        return _investigate_virtually(target, options, [scenario])
+    began, chosen = time.monotonic(), _with_failures(chosen)
+    with Runner(target, options) as runner:
+        evidence, statements = examine(runner.run, scenario, options, chosen)
+    return make_report(
+        [name_of(target)], options, statements, _names(chosen), evidence.traces, time.monotonic() - began
+    )
+
+
+def _with_failures(chosen: Collection[str]) -> list[str]:
+    return [family for family in FAMILIES if family in (*chosen, "failures")]
+
+
+def _names(chosen: Collection[str]) -> list[str]:
+    return [name for family in chosen for name in FAMILIES[family]]
+
+
 def investigate(
     target: Any,
     options: Options,
@@ -72,10 +132,16 @@ def investigate(
     scenarios: Sequence[Scenario] | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    began, chosen = time.monotonic(), [family for family in FAMILIES if family in (*chosen, "failures")]
+    if scenarios is None and options.virtual_ranks:
+        base = Scenario(seed=options.seed, epochs=options.epochs or 2, seeding=options.seeding or "same", virtual=True)
+        scenarios = [base.but(ranks=ranks) for ranks in sorted(options.virtual_ranks)]
+    if scenarios and scenarios[0].virtual:
+        return _investigate_virtually(target, options, scenarios)
+    began, chosen = time.monotonic(), _with_failures(chosen)
     evidence, statements = gather(target, options, chosen, scenarios, progress)
-    names = [name for family in chosen for name in FAMILIES[family]]
-    return make_report([name_of(target)], options, statements, names, evidence.traces, time.monotonic() - began)
+    return make_report(
+        [name_of(target)], options, statements, _names(chosen), evidence.traces, time.monotonic() - began
+    )
 
 
 def investigate_disjoint(first: Any, second: Any, options: Options) -> Report:
@@ -142,5 +208,5 @@ def replay(token: str, target: Any = None, progress: Progress | None = None) -> 
     if len(targets) == 2:
         return investigate_disjoint(targets[0], targets[1], options)
     # The token's ranks were part of a matrix, so they are meant even where they alone look like a single-GPU pipeline.
-    options = Options.parse({"ranks": {scenario.ranks for scenario in saved.scenarios}, **options.given()})
+    options = dataclasses.replace(options, ranks=options.ranks or tuple(sorted({s.ranks for s in saved.scenarios})))
     return investigate(targets[0], options, [FAMILY_OF[saved.finding]], saved.scenarios, progress)

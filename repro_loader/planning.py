@@ -129,7 +129,7 @@ class Planner:
             for start in self._starts[1:]:  # the slowest first, so that the others can run beside them
                 epochs = self._base.epochs if self._profile.every_resume_point or self._options.start else 1
                 yield self._best(shapes, 1).but(start=start, epochs=epochs)
-        if with_workers:
+        if with_workers and self._options.start != ("fork",):
             yield with_workers[0].but(experiment="pickle", epochs=1, max_batches=1)
         if "determinism" in families:
             yield from (shape.but(attempt=1) for shape in (small, wide))

@@ -27,7 +27,7 @@ def field_difference(one: Batch | Sample, other: Batch | Sample) -> tuple[str, s
     values = [each.shown.get(path) or each.fields.get(path, "(absent)") for each in (one, other)]
     if values[0] == values[1]:
         values = [f"{values[0]} with digest {each.fields.get(path)}" for each in (one, other)]
-    return f"field {path!r}" if path else "its value", values[0], values[1]
+    return f"field {path!r}" if path else "value", values[0], values[1]
 
 
 def side_by_side(heading: str, values: Sequence[str], labels: Sequence[str]) -> list[str]:

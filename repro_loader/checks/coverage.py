@@ -21,7 +21,7 @@ SINGLE_GPU = (
     "if it is meant for several ranks, pass ranks= (--ranks 1,2)"
 )
 _EPOCHS_TO_RULE_OUT_CHANCE = 6
-_SMALLEST_EXPECTED_SHARE = 10
+SMALLEST_EXPECTED_SHARE = 10
 
 
 def judge(evidence: Evidence) -> Statements:
@@ -87,7 +87,9 @@ def _judge_run(evidence: Evidence, trace: Trace, single: bool) -> Statements:
             yield from (Unchecked(name, "the smallest scenario delivered nothing") for name in _NAMES)
         elif pair[0].complete and pair[1].complete:
             yield from _judge_epoch(evidence, trace, epoch, policy, *pair)
-        elif not reference.truncated and trace.scenario.max_batches < reference.scenario.max_batches:
+        elif not reference.truncated and (
+            trace.scenario.habit or trace.scenario.max_batches < reference.scenario.max_batches
+        ):
             continue  # a short run for another purpose; its full twin is judged
         else:
             yield from _judge_prefix(trace, reference, policy, *pair)
@@ -144,9 +146,9 @@ def _judge_epoch(evidence: Evidence, trace: Trace, epoch: int, policy: str, ours
     elif policy == "any":
         return
     elif (name := tally.breach(policy)) == "shard-overlap":
-        gaps = f", and {tally.missing} are never delivered" if tally.missing else ""
+        gaps = f", and {tally.missing} never come" if tally.missing else ""
         verb = "deliveries are repeats" if tally.repeats > 1 else "delivery is a repeat"
-        message = f"Epoch {epoch} delivers {len(ours.items)} samples for {tally.size}: {tally.repeats} {verb}{gaps}."
+        message = f"The data has {tally.size} samples. In epoch {epoch}, {tally.repeats} {verb}{gaps}."
         yield Fact(name, message, runs, tally.repeat_witness() + (tally.gap_witness() if tally.missing else []))
     elif name:
         message = f"Epoch {epoch} never delivers {tally.missing} of the {tally.size} samples."
@@ -222,6 +224,6 @@ def _idle_members(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
     for number, first, end in loaders[0].members:
         # A small member can be missed by chance, or fall into the tail.
         expected = len(positions) * (end - first) / total
-        if expected >= _SMALLEST_EXPECTED_SHARE and not any(first <= (each or 0) < end for each in positions):
+        if expected >= SMALLEST_EXPECTED_SHARE and not any(first <= (each or 0) < end for each in positions):
             message = f"Member {number} of the ConcatDataset never contributes a sample."
             yield Fact("missing-samples", message, [trace, reference], [f"never delivered: {first} to {end - 1}"])

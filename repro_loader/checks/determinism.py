@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Iterator
+from itertools import chain
 
 from repro_loader.checks.compare import (
     batch_difference,
@@ -11,6 +12,7 @@ from repro_loader.checks.compare import (
     comparable_epochs,
     content_difference,
     id_column,
+    pass_difference,
     same_global_order,
     same_indexing,
 )
@@ -36,6 +38,7 @@ def judge(evidence: Evidence) -> Statements:
     racing = bool(races) or any(not loader.in_order for _, loader in evidence.events(Loader))
     yield from _noise(evidence)
     yield from _surroundings(evidence, racing)
+    yield from () if racing else _habits(evidence)
     yield from _start_methods(evidence)
     yield from _worker_counts(evidence)
     yield from _rank_counts(evidence)
@@ -69,6 +72,8 @@ def _noise(evidence: Evidence) -> Iterator[Fact]:
             is_repeatable(evidence, trace)  # if it is not, it comes first next time
     watched = evidence.ask(base.scenario.but(experiment="sources"))
     inputs = watched.of(OutsideInput) if watched else []
+    # Libraries read the clock and the pid all the time, so that counts only where nothing else was read.
+    inputs = [read for read in inputs if not read.by_library or read.source == "OS entropy"] or inputs
     inputs = sorted(inputs, key=lambda read: read.source != "OS entropy")
     several = base.scenario.readers > 1 or (base.workers or 0) > 1
     if several and not (inputs and inputs[0].source == "OS entropy"):
@@ -100,6 +105,16 @@ def _surroundings(evidence: Evidence, racing: bool) -> Iterator[Fact]:
             if witness and is_repeatable(evidence, base):
                 message = "The output depends on directory order, which differs on another file system."
                 yield Fact("nondeterministic", message, [other, base], witness, listings[-1].site, "directory-order")
+
+
+def _habits(evidence: Evidence) -> Iterator[Fact]:
+    for base, other in evidence.pairs(habit=None):
+        later = zip(chain(*base.epochs[1:]), chain(*other.epochs[1:]), strict=False)
+        witness = next(filter(None, (pass_difference(a, b, ("undisturbed", "disturbed")) for a, b in later)), None)
+        if witness and not base.truncated:
+            habit = "an early break" if other.scenario.habit == "break" else "a stray next()"
+            message = f"Later epochs change after {habit}."
+            yield Fact("nondeterministic", message, [other, base], witness, circumstance="habit")
 
 
 def _start_methods(evidence: Evidence) -> Statements:

@@ -25,9 +25,7 @@ def judge(evidence: Evidence) -> Statements:
                 yield Fact("cuda-in-worker", message, [trace], [f"{use.who} {use.action}"], use.site)
         for batch in trace.of(PinnedBatch):
             if batch.unpinned:
-                message = (
-                    f"The loader has pin_memory=True, but a tensor in its {batch.container} batch arrives unpinned."
-                )
+                message = f"Despite pin_memory=True, a tensor arrives unpinned in a batch of type {batch.container}."
                 yield Fact(
                     "not-pinned",
                     message,
@@ -52,15 +50,17 @@ def judge(evidence: Evidence) -> Statements:
 
 
 def _wrong_device(trace: Trace) -> Iterator[Fact]:
+    places = {event.rank: event for event in trace.of(Devices)}
     uses = [use for use in trace.of(DeviceUse) if use.worker is None]
-    pairs = {(use.rank, use.device) for use in uses}
+    pairs = {(use.rank, (places[use.rank].host, use.device)) for use in uses}
     # Any one-to-one assignment will do.
     if len(pairs) == len({rank for rank, _ in pairs}) == len({device for _, device in pairs}) == trace.scenario.ranks:
         return
-    for use in (use for use in uses if use.device != use.rank and trace.scenario.ranks > 1):
+    for use in (use for use in uses if use.device != places[use.rank].own and trace.scenario.ranks > 1):
         thread = "its main thread" if use.thread == "MainThread" else f"thread {use.thread!r}"
         message = f"Rank {use.rank} {use.action} with device {use.device} in use, which is not its own."
-        kind = "simulated" if trace.of(Devices)[0].simulated else "real"
-        witness = [f"rank {use.rank}, {thread}: device {use.device} instead of {use.rank} ({kind} devices)"]
+        place = places[use.rank]
+        kind = "simulated" if place.simulated else "real"
+        witness = [f"rank {use.rank}, {thread}: device {use.device} instead of {place.own} ({kind} devices)"]
         yield Fact("wrong-pin-device", message, [trace], witness, use.site)
         return

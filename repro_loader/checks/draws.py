@@ -70,6 +70,9 @@ def duplicates(found: list[Use]) -> dict[tuple[str, bool], tuple[Use, Use]]:
 def _are_different_steps(one: Use, other: Use) -> bool:
     if (one.rank, one.batch, one.draw.step) == (other.rank, other.batch, other.draw.step):
         return False  # an image and its mask
+    same_reader = (one.rank, one.worker) == (other.rank, other.worker)
+    if same_reader and one.draw.instance != other.draw.instance and not (one.draw.fresh and other.draw.fresh):
+        return False  # libraries give all the transforms of a chain one seed
     # A sample that is delivered again, with the seed that belongs to it, is the sampler's business.
     same_index = one.position is not None and (one.rank, one.position) == (other.rank, other.position)
     return not (one.draw.fresh and other.draw.fresh and (same_index or one.content == other.content))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Note, Statements, status
+from repro_loader.checks.statements import Fact, Note, Statements, listed, status
 from repro_loader.scenario.scenario import counted
 from repro_loader.trace.events import Built, Devices, DeviceUse, Failure, Fetch, Hang, PickleTrial
 from repro_loader.trace.trace import Trace
@@ -24,10 +24,12 @@ _DOING = {
 
 def judge(evidence: Evidence) -> Statements:
     crashes = 0
+    left_out: dict[str, list[str]] = {}
     for trace in evidence.traces:
         if (reason := why_inapplicable(evidence, trace)) is not None:
             shape = f"{counted(trace.scenario.ranks, 'rank')} and {counted(trace.scenario.workers, 'worker')}"
-            yield Note(f"Not run{' again' * bool(trace.scenario.resume)} with {shape}: {reason}")
+            shapes = left_out.setdefault(reason, [])
+            shapes += [shape] * (shape not in shapes and not trace.scenario.resume)
         elif trace.of(Failure):
             for fact in _failure(evidence, trace):
                 crashes += 1
@@ -36,13 +38,15 @@ def judge(evidence: Evidence) -> Statements:
                     yield evidence.under_other_seeding(fact, lambda twin: True)
         elif trace.of(Hang):
             yield from _hang(evidence, trace)
+    for reason, shapes in left_out.items():
+        yield Note(f"Not run with {listed(shapes, 3)}: {reason}" if shapes else f"Not resumed: {reason}")
     trials = list(evidence.events(PickleTrial, evidence.traces))
     for trace, trial in trials:
         if trial.path:
             message = f"{trial.path} cannot be pickled, so workers cannot start under spawn or forkserver."
             yield Fact("unpicklable", message, [trace], [trial.error], trial.site)
     spawned = any(trace.start not in (None, "fork") for trace in evidence.completed)
-    yield status("unpicklable", trials or spawned, "no DataLoader would send its dataset to a spawned worker")
+    yield status("unpicklable", trials or spawned, "no dataset would be sent to a spawned worker")
     yield from (status(name, evidence.completed, "no scenario ran to its end") for name in ("crash", "hang"))
 
 

@@ -57,7 +57,7 @@ class Ledger:
         if self.kind in ("key", "index") or item.sample is None:
             return str(item.identity)
         values = item.sample.shown or item.sample.fields
-        text = ", ".join(f"{path}={value}" if path else value for path, value in values.items())
+        text = ", ".join(f"{path}={value}" if path and not path.isdigit() else value for path, value in values.items())
         return text if len(values) == 1 and len(text) <= 60 else f"({text[:60]}{'...' * (len(text) > 60)})"
 
     def renamed(self, kind: Literal["index", "content", "count"], identify: Callable[[Sample], Hashable]) -> Ledger:
@@ -67,8 +67,8 @@ class Ledger:
 
 def loaders_in(trace: Trace, epoch: int) -> list[Loader]:
     """Return the passes begun in an epoch, or else the earlier ones, which may still be going on."""
-    began = min((start.time for start in trace.of(EpochStart)), default=0)
-    own = [loader for loader in trace.of(Loader) if loader.time > began and trace.epoch_of(loader) == epoch]
+    began = {start.rank: start.time for start in reversed(trace.of(EpochStart))}
+    own = [each for each in trace.of(Loader) if each.time > began.get(each.rank, 0) and trace.epoch_of(each) == epoch]
     return own or trace.of(Loader)
 
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from repro_loader.checks.compare import INDEX, batch_difference, columns, id_column
 from repro_loader.checks.determinism import is_repeatable
 from repro_loader.checks.draws import Use, duplicates, repeats, uses
-from repro_loader.checks.effects import effect_of
+from repro_loader.checks.effects import Effect, effect_of
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.statements import Fact, Passed, Statements, Unchecked, listed, status
 from repro_loader.trace.events import Fetch, Reseed
@@ -44,7 +42,7 @@ def _adds_nothing(evidence: Evidence, trace: Trace) -> bool:
     usual = evidence.plain[0].scenario
     twin = evidence.find(trace.scenario.but(start=usual.start, epochs=usual.epochs))
     same_output = trace.scenario.start != usual.start and twin and not batch_difference(twin, trace)
-    return bool(trace.scenario.delays or trace.scenario.attempt or same_output)
+    return bool(trace.scenario.delays or trace.scenario.attempt or trace.scenario.habit or same_output)
 
 
 def _is_trainers(use: Use) -> bool:
@@ -62,7 +60,13 @@ def _describe(generator: str) -> tuple[str, str]:
     return f"the {name} generator" if name.startswith("global") else f"a {name}", site
 
 
-def _duplicates(evidence: Evidence, runs: list[Trace]) -> Iterator[Fact]:
+def _unknown(name: str, generator: str) -> Unchecked:
+    return Unchecked(
+        name, f"{_describe(generator)[0]} gives the same numbers twice, to an effect that could not be told"
+    )
+
+
+def _duplicates(evidence: Evidence, runs: list[Trace]) -> Statements:
     suspects: dict[tuple[str, bool, str], tuple[Trace, int, Use, Use]] = {}
     for trace in runs:
         for epoch in range(len(trace.epochs)):
@@ -75,11 +79,11 @@ def _duplicates(evidence: Evidence, runs: list[Trace]) -> Iterator[Fact]:
         circumstance = "ranks-seeded-alike" if across_ranks else ""
         if seeding == "same":
             twin = evidence.ask(trace.scenario.but(seeding="per-rank"))
-            if twin is None:
-                continue
-            if (generator, True) not in duplicates(uses(evidence, twin, epoch)):
+            if twin and (generator, True) not in duplicates(uses(evidence, twin, epoch)):
                 circumstance = "textbook"
-        if effect_of(evidence, trace, generator).kind != "content":
+        effect = effect_of(evidence, trace, generator).kind
+        if effect != "content":
+            yield from [_unknown("duplicate-randomness", generator)] * (effect == "unknown")
             continue
         who = "ranks" if across_ranks else "samples" if first.worker == second.worker else "workers"
         kind, site = _describe(generator)
@@ -88,7 +92,7 @@ def _duplicates(evidence: Evidence, runs: list[Trace]) -> Iterator[Fact]:
         yield Fact("duplicate-randomness", message, [trace], witness, site, circumstance)
 
 
-def _repeats(evidence: Evidence, runs: list[Trace]) -> Iterator[Fact]:
+def _repeats(evidence: Evidence, runs: list[Trace]) -> Statements:
     suspects: dict[tuple[str, bool], tuple[Trace, int, bool]] = {}
     for trace in runs:
         for epoch in range(1, len(trace.epochs)):
@@ -100,13 +104,19 @@ def _repeats(evidence: Evidence, runs: list[Trace]) -> Iterator[Fact]:
     for (generator, same_order), (trace, epoch, keyed) in list(suspects.items())[:_MAX_SUSPECTS]:
         effect, (kind, site) = effect_of(evidence, trace, generator), _describe(generator)
         before, after = (columns(trace.epochs[each]) for each in (epoch - 1, epoch))
-        if effect.kind == "order" and before[effect.column] == after.get(effect.column):
+        # With no rerun to be had, a shuffled order that repeats along with a rank's draws speaks for itself.
+        indices = columns(trace.epochs[0][:1]).get(INDEX, [])
+        shuffled = indices[:-1] != sorted(indices[:-1])  # type: ignore[type-var]
+        if effect.kind == "unknown" and shuffled and same_order and not any(fetch.draws for fetch in trace.of(Fetch)):
+            effect = Effect("order", INDEX)
+        if effect.kind == "unknown":
+            yield _unknown("repeated-epoch", generator)
+        elif effect.kind == "order" and before[effect.column] == after.get(effect.column):
             message = f"Epoch {epoch} comes in the same shuffled order as epoch {epoch - 1}."
             witness = [f"{kind} starts both from one state", *_first_samples(trace, effect.column)]
             yield Fact("repeated-epoch", message, [trace], witness, site)
         elif effect.kind == "content":
-            indices = columns(trace.epochs[0][:1]).get(INDEX, [])
-            fixed = keyed and same_order and indices[:-1] == sorted(indices[:-1])  # type: ignore[type-var]
+            fixed = keyed and same_order and not shuffled
             message = f"Epoch {epoch} gets the same random augmentation as epoch {epoch - 1}."
             witness = [f"{kind} gives {'each sample' if keyed else 'each reader'} the same numbers in both"]
             yield Fact("repeated-epoch", message, [trace], witness, site, "fixed-noise" if fixed else "")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Statements, listed, status
+from repro_loader.checks.statements import Fact, Statements, status
 from repro_loader.trace.events import Census, PrivateMemory
 from repro_loader.trace.trace import Trace
 
@@ -40,7 +40,7 @@ def _growth(trace: Trace, censuses: list[Census]) -> Iterator[Fact]:
         counts = [census.counts[kind] for census in censuses]
         if all(later > earlier for earlier, later in pairwise(counts)):
             step = "each epoch" if last.moment == "epoch" else "each loader that is built, used and discarded"
-            witness = [f"{last.who} holds {listed(counts)}, such as {last.examples[kind]}"]
+            witness = [f"{last.who} holds {' then '.join(map(str, counts))} {kind}, such as {last.examples[kind]}"]
             yield Fact("leak", f"The number of {kind} grows with {step}.", [trace], witness)
 
 
@@ -61,4 +61,4 @@ def _memory(evidence: Evidence) -> Statements:
                 f"private memory per worker: {usual >> 20} MB with {few.workers}, {each >> 20} MB with {many.workers}"
             ]
             yield Fact("memory-per-worker", message, [many, few], witness)
-    yield status("memory-per-worker", len(smallest) > 1, "it needs Linux, and forked runs with two worker counts")
+    yield status("memory-per-worker", len(smallest) > 1, "it needs two worker counts above 0, forked, on Linux")

@@ -11,7 +11,7 @@ from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.identity import Ledger, unnamed_ledger
 from repro_loader.checks.statements import Fact, Statements, listed, status
 from repro_loader.scenario.scenario import BETWEEN_EPOCHS, Scenario, counted
-from repro_loader.trace.events import EmptyPass, ResumeAware
+from repro_loader.trace.events import EmptyPass, EpochStart, Fetch, RankDraws, ResumeAware
 from repro_loader.trace.trace import Pass, Trace
 
 _NAME = "resume-mismatch"
@@ -60,6 +60,7 @@ def _mismatch(evidence: Evidence, unbroken: Trace, resumed: Trace) -> Iterator[F
                 continue
             witness = pass_difference(*pair, ("unbroken", "resumed")) or []
             damage = _lost_or_repeated(pair[:1], pair[1:], 1) or _reordered(*pair)
+            damage = damage or (None if _draws_much(unbroken) else "has other content")
             if damage is None:
                 message = f"{when}, epoch {epoch} has the same samples with other random augmentation."
                 facts.append(Fact(_NAME, message, runs, witness, circumstance="re-augmented"))
@@ -69,6 +70,12 @@ def _mismatch(evidence: Evidence, unbroken: Trace, resumed: Trace) -> Iterator[F
     if resumed.of(EmptyPass):
         message = f"{when}, the first pass over the loader gives nothing; only the next is the new epoch."
         yield Fact(_NAME, message, runs, circumstance="empty-pass")
+
+
+def _draws_much(trace: Trace) -> bool:
+    """Tell whether there are draws beyond the seed and the shuffle that begin each pass."""
+    in_fetches = any(fetch.draws for fetch in trace.of(Fetch))
+    return in_fetches or len(trace.of(RankDraws)) > 2 * len(trace.of(EpochStart))
 
 
 def _lost_or_repeated(unbroken: Sequence[Pass], resumed: Sequence[Pass], tail: int) -> str | None:

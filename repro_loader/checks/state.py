@@ -22,7 +22,7 @@ def judge(evidence: Evidence) -> Statements:
 
     for trace, change in evidence.events(Overwritten):
         when = "before its batch is collated" if change.what == "sample" else "after it was delivered"
-        heading = f"{change.who}, " + (f"field {change.field!r}" if change.field else f"one {change.what}")
+        heading = f"{f'field {change.field!r} of ' if change.field else ''}a {change.what} in {change.who}"
         witness = side_by_side(heading, [change.before, change.after], ["at first", "later"])
         yield Fact("reused-buffer", f"A {change.what} is overwritten {when}.", [trace], witness)
     yield status("reused-buffer", any(evidence.events(Batch)), "no batch was delivered")

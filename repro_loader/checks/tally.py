@@ -12,6 +12,18 @@ from repro_loader.checks.statements import listed
 _EXAMPLES = 3
 
 
+def breach(policy: str, repeats: int, missing: int, ranks: int, tail: int, drop_last: bool) -> str | None:
+    """Return the name of the finding, if `policy` does not allow an epoch. A tail is fewer samples than `tail`."""
+    most_repeats = tail - 1 if policy in ("padded", "auto") else 0
+    most_missing = tail - 1 if policy in ("dropped", "auto") else 0
+    if policy == "auto" and missing:
+        # Padding evens out the ranks, and `drop_last` may then cut something else.
+        most_repeats = ranks - 1 if drop_last else 0
+    if repeats > most_repeats:
+        return "shard-overlap"
+    return "missing-samples" if missing > most_missing else None
+
+
 @dataclass
 class Tally:
     ours: Ledger
@@ -32,16 +44,7 @@ class Tally:
         return cls(ours, usual, size, surplus, repeats, max(0, size - len(ours.items) + repeats))
 
     def breach(self, policy: str) -> str | None:
-        """Return the name of the finding, if `policy` does not allow this epoch."""
-        tail = self.ours.tail
-        most_repeats = tail - 1 if policy in ("padded", "auto") else 0
-        most_missing = tail - 1 if policy in ("dropped", "auto") else 0
-        if policy == "auto" and self.missing:
-            # Padding evens out the ranks, and `drop_last` may then cut something else.
-            most_repeats = self.ours.ranks - 1 if self.ours.drop_last else 0
-        if self.repeats > most_repeats:
-            return "shard-overlap"
-        return "missing-samples" if self.missing > most_missing else None
+        return breach(policy, self.repeats, self.missing, self.ours.ranks, self.ours.tail, self.ours.drop_last)
 
     def repeat_witness(self) -> list[str]:
         if self.ours.kind == "count":

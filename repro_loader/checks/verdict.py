@@ -22,6 +22,10 @@ CIRCUMSTANCES: dict[str, tuple[Severity, str]] = {
         "Augmentation draws from the global generators, so it changes with the worker and rank count, and ranks that "
         "are seeded alike share its streams. That is torch's usual recipe; reference.SeededDataset avoids it.",
     ),
+    "habit": (
+        "note",
+        "Later epochs depend on how much of the first was read; reference.FixedWorkerLoader avoids that.",
+    ),
     "worker-order": ("note", "The order of samples changes with the worker count; their content does not."),
     "rank-order": ("note", "The order of samples changes with the rank count; their content does not."),
     "needs-same-seeding": ("warning", 'It goes away if all ranks are seeded alike; if yours are, pass seeding="same".'),

@@ -50,13 +50,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("script", metavar="SCRIPT.py")
     run.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="passed on to the script")
+    fuzz = command("fuzz", _fuzz, "search for a failing size, rank count or timing, and shrink it")
+    fuzz.add_argument("target", metavar="TARGET", help="a factory; its int, bool and Literal parameters are drawn")
+    fuzz.add_argument("--examples", metavar="N", help="the most examples to try, shrinking included")
+    fuzz.add_argument("--seconds", metavar="N", help="the most time to take, shrinking included")
     for name, keywords in flags().items():
-        for sub in (check, run):
+        for sub in (check, fuzz, run):
             sub.add_argument(f"--{name}", **keywords)
     command("explain", _explain, "say what a finding means, with an example").add_argument("name", metavar="NAME")
     again = command("replay", _replay, "rerun the scenarios behind a finding")
     again.add_argument("token", metavar="TOKEN")
-    for sub in (check, run, again):
+    for sub in (check, fuzz, run, again):
         sub.add_argument("--json", metavar="PATH", type=Path, help="also write the report to this file")
     return parser
 
@@ -70,6 +74,13 @@ def _options(arguments: argparse.Namespace) -> Options:
 def _check(arguments: argparse.Namespace) -> int:
     options = _options(arguments)
     return _report(arguments, lambda progress: investigate(arguments.target, options, progress=progress))
+
+
+def _fuzz(arguments: argparse.Namespace) -> int:
+    from repro_loader.fuzzing.session import fuzz  # Hypothesis is slow to import
+
+    options, budget = _options(arguments), (arguments.examples, arguments.seconds)
+    return _report(arguments, lambda progress: fuzz(arguments.target, options, {}, *budget, progress))
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -94,7 +105,7 @@ def _report(arguments: argparse.Namespace, produce: Callable[[Progress], Report]
         report = produce(progress)
     show_report(report)
     if path:
-        path.write_text(json.dumps(report.to_json(), indent=2) + "\n", encoding="utf-8")
+        path.write_text(json.dumps(report.to_json(), indent=2, default=repr) + "\n", encoding="utf-8")
     return 0 if report.ok else 1
 
 

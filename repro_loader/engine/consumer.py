@@ -45,6 +45,8 @@ class Consumer:
     @property
     def full(self) -> bool:
         scenario = here.scenario
+        if scenario.habit == "break" and here.epoch == 0 and self.count and not here.own_loop:
+            return True
         # Several ranks must stop at the same batch, or a collective would be left waiting.
         timed = scenario.experiment == "scout" and scenario.ranks == 1 and self.count >= 4
         return self.count >= scenario.max_batches or (

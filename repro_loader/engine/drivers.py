@@ -6,18 +6,17 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from repro_loader.engine.consumer import Consumer
 from repro_loader.engine.keys import sampler_ids
 from repro_loader.engine.legs import Leg
-from repro_loader.engine.pipeline import Pipeline
+from repro_loader.engine.pipeline import Pipeline, build
 from repro_loader.probes import loaders, torch_private
 from repro_loader.probes.context import emit, emit_once, heartbeat, here
 from repro_loader.probes.generators import watch
 from repro_loader.probes.indices import Resolver
+from repro_loader.scenario.env import Env
 from repro_loader.scenario.scenario import Position
-from repro_loader.trace.events import EmptyPass, ResumeAware
+from repro_loader.trace.events import Built, EmptyPass, ResumeAware
 
 
 class _LegEnds(BaseException):
@@ -33,12 +32,17 @@ class Driver:
         self.phase = "import"
         self._ended_a_loader = False
 
+    def build_and_run(self, target: Any, env: Env) -> None:
+        self.phase = "build"
+        self.run(build(target, env, dict(here.scenario.params)))
+
     def run(self, pipeline: Pipeline) -> None:
+        emit(Built(pipeline.kind, pipeline.adapted, bool(pipeline.with_set_epoch()), pipeline.state_author()))
         if pipeline.kind == "loop":
             self._follow_loop(pipeline.batches)
             return
         self.consumer.of_sampler = pipeline.kind == "sampler"
-        here.plain_loader = type(pipeline.batches).__iter__ is DataLoader.__iter__
+        here.plain_loader = pipeline.is_plain_loader
         watch.discover({"pipeline": pipeline.batches})
         for epoch in range(self._leg.start.epoch, 1 if pipeline.single_use else here.scenario.epochs):
             if not self._run_epoch(pipeline, epoch):
@@ -51,6 +55,8 @@ class Driver:
         leg, consumer = self._leg, self.consumer
         resumed = leg.saved_at is not None and epoch == leg.start.epoch
         self.phase = "iterate"
+        if here.scenario.habit == "stray-next" and epoch == 0 and not pipeline.single_use:
+            next(iter(pipeline.batches), None)
         consumer.prepare_epoch(epoch)
         self._set_epoch(pipeline)
         if resumed:
@@ -71,7 +77,7 @@ class Driver:
         consumer.end_epoch(swept)
         # An endless stream has no second epoch, and a wrapper that was cut short may have left threads running.
         can_restart = declared is not None and declared > consumer.count and pipeline.kind != "iterable"
-        return not consumer.truncated or can_restart
+        return not consumer.truncated or can_restart or (here.scenario.habit, epoch) == ("break", 0)
 
     def _set_epoch(self, pipeline: Pipeline) -> None:
         for part in pipeline.with_set_epoch():

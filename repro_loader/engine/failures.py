@@ -15,7 +15,7 @@ from repro_loader.trace.events import Failure
 _FRAME = re.compile(r'^ *File "(?P<file>[^"]+)", line (?P<line>\d+).*\n(?: {4}.*\n)*', re.MULTILINE)
 _WORKER_ONLY = re.compile("persistent_workers|prefetch_factor|multiprocessing_context|requires timeout == 0")
 _NO_CUDA = re.compile(
-    "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|_cuda_|dummy base class|accelerator device|pin_memory"
+    "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|_cuda_|dummy base class|Expected a cuda device|accelerator device|pin_memory"
     r"|(?:CUDA|GPU|NCCL)\b.*(?:not |un)(?:available|built|linked)|not linked with support for cuda"
     r"|(?:needs?|requires?|no) (?:a )?(?:CUDA|GPU)",
     re.IGNORECASE,
@@ -25,7 +25,7 @@ _NO_CUDA = re.compile(
 def without_plumbing(text: str, *, innermost_first: bool = False) -> str:
     """Drop from a traceback the frames of the harness, and those of Python and torch that only lead to others."""
     frames = list(_FRAME.finditer(text))
-    theirs = [frame for frame in frames if origin(frame["file"]) != "harness"]
+    theirs = [frame for frame in frames if origin(frame["file"]) != "harness" and frame["file"] != "<string>"]
     kept = [frame for frame in theirs if origin(frame["file"]) in ("user", "library")]
     kept += theirs[:1] if innermost_first else theirs[-1:]
     starts = {frame.start() for frame in kept}
@@ -48,7 +48,7 @@ def failure_of(error: BaseException, phase: str) -> Failure:
 
 
 def _kind(error: BaseException, phase: str, summary: str) -> str:
-    if isinstance(error, Skip):
+    if isinstance(error, Skip) or type(error).__name__ == "UnsatisfiedAssumption":  # from `hypothesis.assume`
         return "skip"
     if isinstance(error, UsageError):
         return "misuse"
@@ -67,4 +67,4 @@ def _kind(error: BaseException, phase: str, summary: str) -> str:
         return "needs-cuda"
     explicit = last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     refused = explicit and isinstance(error, (AssertionError, ValueError)) and phase in ("build", "restore")
-    return "refusal" if refused else ""
+    return "refusal" if refused and not here.scenario.fuzzing else ""

@@ -12,6 +12,7 @@ from repro_loader.engine.carrying import Cargo
 from repro_loader.engine.modules import ModuleFiles, Named, locate
 from repro_loader.errors import UsageError
 from repro_loader.scenario.options import Options
+from repro_loader.scenario.scenario import Scenario
 from repro_loader.scenario.script import Script
 from repro_loader.trace.fields import is_a
 
@@ -31,7 +32,7 @@ class Job:
     is_script: bool
 
     @classmethod
-    def pack(cls, target: Any, options: Options) -> Job:
+    def pack(cls, target: Any, options: Options, virtual: list[Scenario] | None = None) -> Job:
         if not (
             isinstance(target, (str, Script)) or callable(target) or hasattr(target, "__iter__") or _is_indexed(target)
         ):
@@ -41,7 +42,7 @@ class Job:
 
             target = without_live_workers(target)
         files, search_path = ModuleFiles({}), [entry or os.getcwd() for entry in map(str, sys.path)]
-        given = {"target": target, "setup": options.setup, "key": options.key}
+        given = {"target": target, "setup": options.setup, "key": options.key, "virtual": virtual}
         named = {
             role: locate(value, files, search_path)
             for role, value in given.items()

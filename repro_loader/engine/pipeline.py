@@ -47,6 +47,10 @@ class Pipeline:
         return "" if not parts else "library" if incidental else "own"
 
     @property
+    def is_plain_loader(self) -> bool:
+        return getattr(type(self.batches), "__iter__", None) is DataLoader.__iter__
+
+    @property
     def single_use(self) -> bool:
         kind = type(self.batches)
         builtin = kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")
@@ -78,6 +82,14 @@ def takes_env(factory: Any, params: Mapping[str, Any]) -> bool:
     return wanted
 
 
+def accepts(factory: Any, params: Mapping[str, Any]) -> bool:
+    try:
+        takes_env(factory, params)
+    except UsageError:
+        return False
+    return True
+
+
 def build(target: Any, env: Env, params: Mapping[str, Any]) -> Pipeline:
     given_env = is_factory(target) and takes_env(target, params)
     made = target(*[env] * given_env, **params) if is_factory(target) else target
@@ -85,7 +97,10 @@ def build(target: Any, env: Env, params: Mapping[str, Any]) -> Pipeline:
         return Pipeline(made, "loop")
     if not given_env:
         _adapt(made, env)
-    return Pipeline(*_classify(made, env), adapted=not given_env)
+    built = Pipeline(*_classify(made, env), adapted=not given_env)
+    if env.prefetch_factor and built.is_plain_loader and built.batches.num_workers:
+        built.batches.prefetch_factor = env.prefetch_factor
+    return built
 
 
 def _is_dataset(value: Any) -> bool:

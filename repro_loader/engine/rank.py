@@ -8,6 +8,7 @@ import multiprocessing.process
 import os
 import random
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,8 @@ from repro_loader.engine.failures import failure_of
 from repro_loader.engine.job import Job
 from repro_loader.engine.legs import Leg
 from repro_loader.engine.script import ScriptRun
+from repro_loader.engine.signatures import describe_parameters
+from repro_loader.engine.virtual import run_virtually
 from repro_loader.probes import generator_kinds, install
 from repro_loader.probes.census import take_census
 from repro_loader.probes.context import emit, here
@@ -31,7 +34,8 @@ from repro_loader.probes.patching import Patches
 from repro_loader.probes.sections import marking_named_sections
 from repro_loader.probes.sources import watching_sources
 from repro_loader.scenario.env import Env
-from repro_loader.trace.events import Built, Devices, Failure, OutsideInput
+from repro_loader.scenario.scenario import Scenario
+from repro_loader.trace.events import Devices, Failure, OutsideInput
 
 _REBUILDS = 3  # what outlives one loader may be a global pool; what grows with each is a leak
 
@@ -94,7 +98,7 @@ class Rank:
             dist.init_process_group()
         install.install_devices()
         if here.devices:
-            emit(Devices(simulate))
+            emit(Devices(simulate, self.number))
 
     def _join_group(self, original: Any, *args: Any, **kwargs: Any) -> None:
         if not dist.is_initialized():
@@ -111,6 +115,13 @@ class Rank:
         for name, generator in generators.items():
             if here.scenario.experiment == "sources" and generator_kinds.fingerprint(generator) != before[name]:
                 emit(OutsideInput(f"the state of {name} at import, before any seeding", ""))
+        if here.scenario.fuzzing and here.scenario.experiment == "scout" and pipeline.is_factory(target):
+            emit(describe_parameters(target))
+            if not pipeline.accepts(target, dict(here.scenario.params)):  # it cannot be built before values are drawn
+                return
+        if "virtual" in self.job.roles:
+            run_virtually(self.job.load("virtual"), self._build_virtual)
+            return
         counting = here.scenario.experiment == "leaks"
         self._drive(target, key, driver)
         if counting and pipeline.is_factory(target):
@@ -122,23 +133,35 @@ class Rank:
             take_census("discarded")
 
     def _drive(self, target: Any, key: Any, driver: Driver) -> None:
-        scenario, data_rank = here.scenario, self.groups[self.number]
-        device = torch.device("cuda", self.number) if here.devices else torch.device("cpu")
-        place = (self.number, scenario.ranks, scenario.workers, scenario.start, scenario.seed, device)
-        env = Env(*place, data_rank, max(self.groups) + 1, self.shared, here.folder, driver)
         driver.phase, driver.consumer, here.iterating = "build", Consumer(key), False
-        if scenario.seeding != "none":
-            seed = (scenario.seed + (data_rank if scenario.seeding == "per-rank" else 0)) % 2**32
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.manual_seed(seed)
+        env = make_env(here.scenario, self.number, self.groups, self.shared, driver)
+        seed_globals(here.scenario, env.data_rank)
         if self.job.is_script:
             ScriptRun(target, driver).run()
             return
         # Device 0 is current already, and selecting it would cost a CUDA context.
         if here.devices and self.number and not pipeline.is_loop(target):
             torch.cuda.set_device(self.number)
-        built = pipeline.build(target, env, dict(scenario.params))
-        emit(Built(built.kind, built.adapted, bool(built.with_set_epoch()), built.state_author()))
-        driver.run(built)
-        driver.phase = "exit"
+        driver.build_and_run(target, env)
+
+    def _build_virtual(self, scenario: Scenario, rank: int) -> pipeline.Pipeline:
+        seed_globals(scenario, rank)
+        env = make_env(scenario, rank, range(scenario.ranks), self.shared, None)
+        return pipeline.build(self.job.load("target"), env, dict(scenario.params))
+
+
+def make_env(scenario: Scenario, rank: int, groups: Sequence[int], shared: Any, driver: Driver | None) -> Env:
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if here.devices else torch.device("cpu")
+    place = (rank, scenario.ranks, scenario.workers, scenario.start, scenario.seed, device)
+    data_ranks = len(groups) if isinstance(groups, range) else max(groups) + 1
+    for_workers = (scenario.persistent_workers, scenario.prefetch_factor)
+    return Env(*place, groups[rank], data_ranks, shared, here.folder, driver, *for_workers)
+
+
+def seed_globals(scenario: Scenario, data_rank: int) -> None:
+    if scenario.seeding != "none":
+        seed = (scenario.seed + (data_rank if scenario.seeding == "per-rank" else 0)) % 2**32
+        random.seed(seed)
+        np.random.seed(seed)
+        # The full call also seeds every kind of accelerator, which takes a hundred times longer.
+        (torch.default_generator.manual_seed if scenario.virtual else torch.manual_seed)(seed)

@@ -38,9 +38,10 @@ def _usable_cores() -> int:
 class Runner:
     """A context manager. Nothing that it started outlives it, apart from idle warm servers."""
 
-    def __init__(self, target: Any, options: Options) -> None:
+    def __init__(self, target: Any, options: Options, virtual: list[Scenario] | None = None) -> None:
+        """With `virtual`, each run's one rank goes through those scenarios on virtual ranks."""
         self._options = options
-        self._job = Job.pack(target, options)
+        self._job = Job.pack(target, options, virtual)
         self._servers: dict[int, client.Server] = {}
         self._libraries: list[tuple[str, dict[str, str]]] = []
         self._running: dict[int, Scenario] = {}

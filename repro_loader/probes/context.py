@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -43,9 +45,12 @@ here = Context()
 class _Journal:
     def __init__(self) -> None:
         self._pid = self._descriptor = 0
+        self.open = False
         self._beat = 0.0
 
     def write(self, line: bytes) -> None:
+        if not self.open:  # a hook can outlive its probe, in a lock that was made under it
+            return
         if self._pid != os.getpid():
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
             self._descriptor = os.open(event_file(here.folder, os.getpid()), flags, 0o600)
@@ -53,6 +58,11 @@ class _Journal:
         # Unbuffered, because torch terminates slow workers and a hang ends in a kill.
         while line:
             line = line[os.write(self._descriptor, line) :]
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            os.close(self._descriptor)
+        self._pid, self.open = 0, False
 
     def heartbeat(self) -> None:
         if (now := time.monotonic()) - self._beat > _HEARTBEAT_SECONDS:
@@ -62,6 +72,18 @@ class _Journal:
 
 _journal = _Journal()
 heartbeat = _journal.heartbeat  # shows progress where there is no event to record
+
+
+@contextmanager
+def recording(context: Context) -> Iterator[None]:
+    vars(here).update(vars(context))
+    _journal.open = True
+    try:
+        yield
+    finally:
+        _journal.close()
+        _emitted.clear()
+        vars(here).update(vars(Context()))
 
 
 def emit(event: Event) -> None:

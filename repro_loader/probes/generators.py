@@ -147,7 +147,9 @@ class Watch:
         if watched.torch_seed is not None and watched.torch_seed != seed:
             start, watched.fresh = kinds.fingerprint_of_torch_seed(watched.torch_seed), True
         if start and watched.fingerprint != start:
-            self._draws.append(Draw(watched.name, start, watched.fresh))
+            # Code can overwrite a global generator unseen right after seeding it, so there the end must agree too.
+            start += watched.fingerprint if watched.global_name and watched.fresh else ""
+            self._draws.append(Draw(watched.name, start, watched.fresh, id(watched.generator)))
             watched.fresh = False
 
     def _note_reseeding(self, watched: _Watched, loading: bool) -> None:

@@ -23,6 +23,10 @@ class Resolver:
         # A ConcatDataset has measured its members already.
         self._starts = [0, *accumulate(inner.total() for inner in self._inner[:-1])]
 
+    @property
+    def is_nested(self) -> bool:
+        return bool(self._inner)
+
     def parts(self) -> list[int]:
         if self._inner:
             return [length for inner in self._inner for length in inner.parts()]

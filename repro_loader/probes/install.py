@@ -7,13 +7,14 @@ import multiprocessing
 import os
 import signal
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 from repro_loader.probes import delays, memory, torch_private
 from repro_loader.probes.census import watching_segments
-from repro_loader.probes.context import Context, emit_once, here
+from repro_loader.probes.context import Context, emit_once, here, recording
 from repro_loader.probes.devices import watching_devices
 from repro_loader.probes.fetches import watching_fetches
 from repro_loader.probes.footprint import watching_side_effects
@@ -34,7 +35,7 @@ active = ExitStack()
 
 
 def install(context: Context) -> None:
-    vars(here).update(vars(context))
+    active.enter_context(recording(context))
     # The worker count is the harness's choice, and so is the lack of a device.
     warnings.filterwarnings("ignore", "This DataLoader will create|'pin_memory' argument is set as true")
     probes = [watching_side_effects(), watching_seeds(), watching_locks(), watching_sections(), watching_segments()]
@@ -48,6 +49,16 @@ def install(context: Context) -> None:
         active.enter_context(probe)
     active.enter_context(Patches()).wrap(BaseProcess, "_bootstrap", _start_process)
     inherit("repro_loader.probes", _Reinstall())
+    active.callback(inherit, "repro_loader.probes", None)
+
+
+@contextmanager
+def installed(context: Context) -> Iterator[None]:
+    """For a process that goes on afterwards."""
+    with active, warnings.catch_warnings():
+        install(context)
+        install_devices()
+        yield
 
 
 def install_devices() -> None:

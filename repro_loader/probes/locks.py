@@ -6,6 +6,7 @@ import itertools
 import os
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing import managers, synchronize
@@ -41,7 +42,7 @@ def _acquire(lock: LockUse, take: Callable[[], Any], waits: bool, still_held: Ca
 
 def _release(identity: str) -> None:
     # Any thread may release a plain lock.
-    for locks in (_held.get(threading.get_native_id(), []), *_held.values()):
+    for locks in (_held.get(threading.get_native_id(), []), *list(_held.values())):
         for entry in reversed(locks):
             if entry[0].identity == identity:
                 return locks.remove(entry)
@@ -60,30 +61,43 @@ def _asked_by_user_code() -> bool:
 # multiprocessing
 
 
+def _observe_semlock(lock: Any, use: LockUse) -> None:
+    # These refer to the semaphore and not to `lock`: a cycle would put off removing its name.
+    semaphore = lock._semlock
+
+    def acquire(*args: Any, **kwargs: Any) -> Any:
+        if not _asked_by_user_code():
+            return semaphore.acquire(*args, **kwargs)
+        return _acquire(use, lambda: semaphore.acquire(*args, **kwargs), _waits(args, kwargs))
+
+    def release() -> None:
+        _release(use.identity)
+        semaphore.release()
+
+    lock.acquire, lock.release = acquire, release
+
+
 def _make_semlock(original: Any, lock: Any, kind: int, value: int, *args: Any, **kwargs: Any) -> None:
     original(lock, kind, value, *args, **kwargs)
-    if value == 1:  # a semaphore with any other value is a signal or a quota
+    maker = first_caller("multiprocessing.context", "multiprocessing.synchronize")
+    in_queue = maker is not None and maker.f_globals.get("__name__") == "multiprocessing.queues"
+    if value == 1 and not in_queue:  # a semaphore with any other value is a signal or a quota
         identity = lock._semlock.name or f"{os.getpid()}-{next(_serial)}"
         name = f"multiprocessing.{type(lock).__name__} made at {user_site()}"
-        lock._observed = LockUse(identity if here.rank_pid else f"leader:{identity}", name)
+        _observe_semlock(lock, LockUse(identity if here.rank_pid else f"leader:{identity}", name))
 
 
-def _semlock_use(lock: Any) -> LockUse | None:
-    if hasattr(lock, "_observed") or not isinstance(lock, (synchronize.Lock, synchronize.RLock)):
-        return getattr(lock, "_observed", None)
-    return LockUse(lock._semlock.name or "", f"multiprocessing.{type(lock).__name__}")  # type: ignore[union-attr]
+def _receive_semlock(original: Any, lock: Any, state: Any) -> None:
+    original(lock, state)
+    if isinstance(lock, (synchronize.Lock, synchronize.RLock)):
+        _observe_semlock(lock, LockUse(state[-1] or "", f"multiprocessing.{type(lock).__name__}"))
 
 
-def _acquire_semlock(lock: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _asked_by_user_code() or (use := _semlock_use(lock)) is None:
-        return lock._semlock.acquire(*args, **kwargs)
-    return _acquire(use, lambda: lock._semlock.acquire(*args, **kwargs), _waits(args, kwargs))
-
-
-def _release_semlock(lock: Any, *exception: object) -> None:
-    if _held and (use := _semlock_use(lock)):
-        _release(use.identity)
-    lock._semlock.release()
+def _enter_semlock(lock: Any) -> Any:
+    older_than_the_probe = isinstance(lock.acquire, types.BuiltinMethodType) and type(lock).__name__.endswith("Lock")
+    if older_than_the_probe and _asked_by_user_code():
+        _observe_semlock(lock, LockUse(lock._semlock.name or f"{here.rank_pid}-{id(lock)}", "a multiprocessing lock"))
+    return lock.acquire()
 
 
 def _call_manager(original: Any, proxy: Any, method: str, args: Any = (), kwds: Any = None) -> Any:
@@ -171,11 +185,10 @@ def watching_locks() -> Iterator[None]:
 
     with Patches() as patches:
         patches.wrap(synchronize.SemLock, "__init__", _make_semlock)
-        patches.set(synchronize.SemLock, "_make_methods", lambda lock: None)  # it would shadow these on the instance
-        for name in ("acquire", "__enter__"):
-            patches.set(synchronize.SemLock, name, _acquire_semlock)
-        for name in ("release", "__exit__"):
-            patches.set(synchronize.SemLock, name, _release_semlock)
+        patches.wrap(synchronize.SemLock, "__setstate__", _receive_semlock)
+        # The originals bypass the instance's methods.
+        patches.set(synchronize.SemLock, "__enter__", _enter_semlock)
+        patches.set(synchronize.SemLock, "__exit__", lambda lock, *exception: lock.release())
         patches.wrap(managers.BaseProxy, "_callmethod", _call_manager)
         for name in ("Lock", "RLock"):
             patches.wrap_class(threading, name, _make_thread_lock, type(getattr(threading, name)()), _ThreadLock)

@@ -33,7 +33,8 @@ def _name(kind: str, verb: str) -> str | None:
         return f"{kind}#worker"
     # One helper may make generators for several purposes; its callers tell them apart.
     own = (location(outer) for outer in callers() if origin(outer.f_code.co_filename) == "user")
-    return f"{kind} {verb} at {location(frame)}#{zlib.crc32(repr(list(itertools.islice(own, 3))).encode()):x}"
+    sites = [location(frame), *itertools.islice(own, 3)]
+    return f"{kind} {verb} at {sites[whose == 'torch' and len(sites) > 1]}#{zlib.crc32(repr(sites).encode()):x}"
 
 
 def _made(generator: Any) -> Any:

@@ -12,19 +12,20 @@ from datetime import date
 from types import FrameType
 from typing import Any
 
-from repro_loader.probes.callsite import first_caller, origin, user_site
+from repro_loader.probes.callsite import callers, first_caller, location, origin
 from repro_loader.probes.context import emit_once, here
 from repro_loader.probes.generator_kinds import TorchGenerator
 from repro_loader.trace.events import OutsideInput
 
 ENTROPY = "OS entropy"
+_ADDRESS = "an object's address"
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
 _FUNCTIONS = {
     os.urandom: ENTROPY,
     os.getpid: "the process id",
     os.getppid: "the process id",
     threading.get_ident: "the thread id",
-    id: "an object's address",
+    id: _ADDRESS,
     **{getattr(time, name + unit): "the clock" for name in _CLOCKS for unit in ("", "_ns")},
     **dict.fromkeys((time.localtime, time.gmtime, time.strftime), "the clock"),
 }
@@ -39,9 +40,9 @@ def _note(source: str) -> None:
     if frame is None or _unobserved:
         return
     whose = origin(frame.f_code.co_filename)
-    # Libraries time themselves and ask for ids all the time, but seldom need entropy.
-    if whose == "user" or (whose == "library" and source == ENTROPY):
-        emit_once(OutsideInput(source, user_site()))
+    importing = whose == "library" and any("importlib" in outer.f_code.co_filename for outer in callers())
+    if whose == "user" or (whose == "library" and not importing and source != _ADDRESS):
+        emit_once(OutsideInput(source, location(frame), whose == "library"))
 
 
 def note_entropy() -> None:

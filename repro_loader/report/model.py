@@ -24,6 +24,7 @@ class Finding:
     location: str  # FILE:LINE, or "" where no probe knows it
     fix: str
     replay: str  # a token
+    regression_test: str = ""  # after `fuzz`: a test to paste
 
     def __str__(self) -> str:
         return "\n".join(text.finding_lines(self))

@@ -33,6 +33,8 @@ def finding_lines(finding: Finding) -> Iterator[str]:
     rows += [("fix", finding.fix), ("replay", f"repro-loader replay {finding.replay}")]
     yield finding_title(finding)
     yield from (_plain(f"  {label:<10} {value}") for label, value in rows)
+    if finding.regression_test:
+        yield from ("", *map(_plain, finding.regression_test.splitlines()))
 
 
 def headline(report: Report) -> str:

@@ -40,6 +40,8 @@ class Env:
     shared: Any  # what `setup` returned
     _folder: Path = field(repr=False)
     _schedule: Schedule | None = field(default=None, repr=False)
+    persistent_workers: bool = False  # drawn by `fuzz`, for a factory that wants to pass them on
+    prefetch_factor: int | None = None
     _locks: dict[str, RunLock] = field(default_factory=dict, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -38,6 +38,13 @@ class Options:
     ranks: tuple[int, ...] | None = _option(
         None, several(whole(1, MAX_RANKS), may_be_empty=False), "1,2", "rank counts, one device each", repeats=True
     )
+    virtual_ranks: tuple[int, ...] | None = _option(
+        None,
+        several(whole(1, 2**16), may_be_empty=False),
+        "4096",
+        "check only a sampler's indices, on virtual ranks",
+        repeats=True,
+    )
     workers: tuple[int, ...] | None = _option(
         None, several(whole(0, MAX_WORKERS), may_be_empty=False), "0,2", "worker counts", repeats=True
     )

@@ -9,6 +9,9 @@ from typing import Any, Literal, NamedTuple
 # A run that departs from a plain one in order to answer a single question.
 Experiment = Literal["scout", "devices", "listings", "reread", "pickle", "sources", "leaks", "nudge", "late-nudge"]
 
+# What a training loop does to its first epoch: leave it after one batch, or take one batch from a stray iterator first.
+Habit = Literal["break", "stray-next"]
+
 BETWEEN_EPOCHS = -1
 
 
@@ -45,7 +48,15 @@ class Scenario:
     generator: str = ""  # the one that a nudge experiment reseeds
     resume: tuple[Position, ...] = ()  # save at each, and go on in fresh processes
     resume_on: tuple[int, int] | None = None  # the rank and worker counts after the last save
+    habit: Habit | None = None
+    persistent_workers: bool = False  # offered as `env.persistent_workers`
+    prefetch_factor: int | None = None
+    fuzzing: bool = False  # an `assert` or a `ValueError` is then a crash, not a refusal
+    virtual: bool = False  # one process stands for all the ranks
     params: tuple[tuple[str, Any], ...] = ()  # keyword arguments for the factory
+
+    def __hash__(self) -> int:
+        return hash(repr(self))  # a drawn value may be a list
 
     def but(self, **changes: Any) -> Scenario:
         return dataclasses.replace(self, **changes)
@@ -62,7 +73,15 @@ class Scenario:
     @property
     def size(self) -> tuple[int, ...]:
         """Sorts scenarios from the simplest to the most elaborate."""
-        return (self.start != "fork", self.ranks, self.workers, len(self._extras()), self.seed, -self.max_batches)
+        return (
+            self.start != "fork",
+            self.ranks,
+            self.workers,
+            bool(self.experiment),
+            len(self._extras()),
+            self.seed,
+            -self.max_batches,
+        )
 
     def _extras(self) -> list[str]:
         extras = [f"{name}={value!r}" for name, value in self.params]
@@ -74,10 +93,14 @@ class Scenario:
             extras.append("rerun")
         if self.hash_seed != 1:
             extras.append(f"PYTHONHASHSEED={self.hash_seed}")
-        if self.experiment:
-            extras.append(f"{self.experiment} probe")
-        if self.resume:
-            extras.append("resumed")
+        if self.experiment == "listings":
+            extras.append("directories listed in reverse")
+        flags: dict[Any, Any] = {"resumed": self.resume, self.habit: self.habit, "virtual ranks": self.virtual}
+        flags |= {
+            "persistent workers": self.persistent_workers,
+            f"prefetch {self.prefetch_factor}": self.prefetch_factor,
+        }
+        extras += [str(name) for name, value in flags.items() if value]
         return extras
 
     def __str__(self) -> str:
@@ -92,6 +115,8 @@ class Scenario:
             for field in dataclasses.fields(self)
             if field.name in always or getattr(self, field.name) != field.default
         }
+        values |= {"delays": list(self.delays)} if self.delays else {}
+        values |= {"resume": list(map(list, self.resume))} if self.resume else {}
         return {**values, "params": dict(self.params)} if self.params else values
 
     @classmethod

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import base64
 import json
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +18,10 @@ PREFIX = "rl1."  # the digit is the format's version
 _MAX_BYTES = 1 << 20
 
 
+def _with_params(scenario: Scenario, convert: Callable[[Any], Any]) -> Scenario:
+    return scenario.but(params=tuple((name, convert(value)) for name, value in scenario.params))
+
+
 @dataclass(frozen=True)
 class Replay:
     finding: str
@@ -24,7 +30,8 @@ class Replay:
     scenarios: tuple[Scenario, ...]
 
     def encode(self) -> str:
-        scenarios = [scenario.to_json() for scenario in self.scenarios]
+        # Drawn values go as Python literals, since JSON would turn a tuple into a list.
+        scenarios = [_with_params(scenario, repr).to_json() for scenario in self.scenarios]
         body = json.dumps({**vars(self), "scenarios": scenarios}, separators=(",", ":"), default=repr)
         return PREFIX + base64.urlsafe_b64encode(zlib.compress(body.encode(), 9)).decode().rstrip("=")
 
@@ -39,7 +46,7 @@ class Replay:
             body = json.loads(inflater.decompress(packed, _MAX_BYTES))
             if not inflater.eof or body["finding"] not in FAMILY_OF:
                 raise ValueError
-            scenarios = tuple(map(Scenario.from_json, body["scenarios"]))
+            scenarios = tuple(_with_params(Scenario.from_json(each), ast.literal_eval) for each in body["scenarios"])
             return cls(body["finding"], tuple(map(str, body["targets"])), dict(body["options"]), scenarios)
-        except (ValueError, KeyError, TypeError, AttributeError, zlib.error):
+        except (ValueError, KeyError, TypeError, AttributeError, SyntaxError, zlib.error):
             raise UsageError("the replay token is damaged; copy it again, whole") from None

@@ -60,7 +60,7 @@ def _hash(header: str, data: Any = b"") -> str:
 
 def digest_leaf(leaf: Any, within: tuple[int, ...] = ()) -> tuple[str, int]:
     """Return the digest of one field and the number of values in it."""
-    library = array_library(type(leaf))
+    library = array_library(leaf)
     if library == "torch":
         return _digest_tensor(leaf)
     if library == "numpy":
@@ -146,7 +146,7 @@ def _digest_tensor(tensor: Any) -> tuple[str, int]:
 
 def preview(leaf: Any) -> str:
     """Return a short form of one field for a witness."""
-    library = array_library(type(leaf))
+    library = array_library(leaf)
     if library == "torch":
         parts = _dense_parts(leaf)
         if not parts or (parts[-1].dtype.itemsize < 2 and parts[-1].is_floating_point()):

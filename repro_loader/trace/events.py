@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 @dataclass(kw_only=True)
@@ -113,6 +113,7 @@ class Draw(NamedTuple):
     generator: str  # the same in every run: its kind, and the code that made or seeded it
     start: str  # equal where two draws gave the same numbers
     fresh: bool  # it was made or seeded for this very step
+    instance: int = 0  # tells apart the generators of one process
     step: int | None = None  # the sample within the fetch, or None for the batch as a whole
 
 
@@ -177,6 +178,57 @@ class Delay(Event):
     began: int
 
 
+@dataclass
+class Parameters(Event):
+    """A factory's keyword parameters."""
+
+    names: list[str]
+    drawable: dict[str, dict[str, Any]]  # "choices", or an int's "ge", "le" and "multiple_of"
+
+
+# Virtual ranks. `example` numbers the scenarios that one process was given.
+
+
+@dataclass
+class IndexTally(Event):
+    """One epoch's indices over all ranks. The `usual_` fields are those of the smallest rank count that runs."""
+
+    example: int
+    epoch: int
+    steps: list[int]
+    declared: list[int | None]
+    batch: int
+    drop_last: bool
+    delivered: int
+    distinct: int
+    smallest_share: int
+    usual_ranks: int
+    usual_size: int
+    usual_delivered: int
+    usual_distinct: int
+    usual_own_repeats: bool
+    usual_new: int  # indices that its first epoch did not have
+    same_multiset: bool
+    twins: list[int]  # two ranks with the very same indices
+    repeated: list[list[int]]  # a few indices, each followed by ranks that gave it
+    absent: list[int]
+    idle_members: dict[str, float]  # of a ConcatDataset, each with the samples that its size would give it
+
+
+@dataclass
+class VirtualFailure(Event):
+    example: int
+    error: str
+    skipped: bool
+    traceback: str
+    site: str
+
+
+@dataclass
+class NeedsRealRanks(Event):
+    reason: str
+
+
 # Randomness
 
 
@@ -199,6 +251,7 @@ class OutsideInput(Event):
 
     source: str
     site: str
+    by_library: bool = False
 
 
 # Locks
@@ -237,6 +290,8 @@ class LockWait(Event):
 @dataclass
 class Devices(Event):
     simulated: bool
+    own: int = 0  # the rank's device
+    host: str = ""
 
 
 @dataclass

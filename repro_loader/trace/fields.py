@@ -32,14 +32,19 @@ def is_a(value: Any, module: str, name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def array_library(kind: type) -> str | None:
-    """Return "torch", "numpy" or "PIL.Image" for a class of theirs that holds an array."""
+def _library_of(kind: Any) -> str | None:
     names = ((base.__module__, base.__name__) for base in kind.__mro__)
     return next((name[0] for name in names if name in _ARRAYS), None)
 
 
+def array_library(value: Any) -> str | None:
+    """Return "torch", "numpy" or "PIL.Image" for one of their arrays."""
+    kind: Any = type(value)
+    return _library_of(kind)
+
+
 def is_array(value: Any) -> bool:
-    return array_library(type(value)) is not None
+    return array_library(value) is not None
 
 
 def attributes(value: Any) -> dict[str, Any]:

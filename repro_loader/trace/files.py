@@ -34,11 +34,11 @@ def read_events(folder: Path) -> list[Event]:
     for path in folder.glob(PATTERN):
         with path.open("rb") as lines:
             # An empty line is a heartbeat. An unfinished one was cut when its process was killed.
-            events += [_decode(line) for line in lines if line.endswith(b"]\n")]
+            events += [decode(line) for line in lines if line.endswith(b"]\n")]
     return sorted(events, key=lambda event: event.time)
 
 
-def _decode(line: bytes) -> Event:
+def decode(line: bytes) -> Event:
     kind, values = json.loads(line)
     for name in _NESTED.keys() & values.keys():
         values[name] = _NESTED[name](values[name])

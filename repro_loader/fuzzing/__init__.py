@@ -1,0 +1,1 @@
+"""Search for a failing setup with Hypothesis, and shrink it."""

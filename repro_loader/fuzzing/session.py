@@ -1,0 +1,145 @@
+"""One call of `fuzz`, from its budget to its report."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+from contextlib import suppress
+from typing import Any
+
+import hypothesis
+
+from repro_loader.checks import families
+from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.statements import Fact, Note, Passed, Statement, Unchecked
+from repro_loader.engine.job import name_of
+from repro_loader.engine.runner import Runner
+from repro_loader.errors import UsageError
+from repro_loader.fuzzing.parameters import strategies_for
+from repro_loader.fuzzing.search import Search, sample_values
+from repro_loader.fuzzing.trials import FUZZED, NAMES, Outcome, OutOfBudget, Trials
+from repro_loader.investigation import Progress, make_report
+from repro_loader.report.model import Report
+from repro_loader.scenario.options import Options
+from repro_loader.scenario.parsing import seconds as parse_seconds
+from repro_loader.scenario.parsing import whole
+from repro_loader.scenario.scenario import Scenario, counted
+from repro_loader.scenario.token import Replay
+from repro_loader.trace.events import Built, Parameters
+from repro_loader.trace.trace import Trace
+
+_USUAL_SECONDS = 60
+_USUAL_EXAMPLES = {False: 100, True: 2000}  # on real ranks, on virtual ones
+_BATCHES = 256
+_SCOUTS = 3
+_RERUNS = 5
+_RACES = {"timing-dependent", "nondeterministic", "lock-overlap", "crash"}
+
+
+def _budget(name: str, value: Any, parse: Any) -> Any:
+    try:
+        return None if value is None else parse(value)
+    except ValueError as error:
+        raise UsageError(f"{name}: {error}") from None
+
+
+def fuzz(
+    target: Any,
+    options: Options,
+    drawn: dict[str, Any],
+    examples: Any = None,
+    seconds: Any = None,
+    progress: Progress | None = None,
+) -> Report:
+    examples, seconds = _budget("examples", examples, whole(1, 10**9)), _budget("seconds", seconds, parse_seconds)
+    began = time.monotonic()
+    deadline = began + (seconds or (math.inf if examples else _USUAL_SECONDS))
+    plain = Scenario(seed=options.seed, epochs=options.epochs or 2, seeding=options.seeding or "same")
+    plain = plain.but(workers=min(options.workers or [0]), max_batches=options.max_batches or _BATCHES)
+    database, key = hypothesis.settings().database, f"repro-loader:{name_of(target)}".encode()
+    with Runner(target, options) as runner:
+        (scout,) = runner.run([plain.but(ranks=min(options.ranks or [1]), epochs=1, experiment="scout", fuzzing=True)])
+        if runner.hung:
+            stuck = families.judge(Evidence(options, [scout]), FUZZED)
+            return make_report([name_of(target)], options, stuck, NAMES, [scout], time.monotonic() - began)
+        drawn = strategies_for(next(iter(scout.of(Parameters)), Parameters(["**"], {})), drawn)
+        scout = scout if scout.of(Built) else _scout_with_values(runner, scout, drawn)
+        only_indices = scout.built.kind == "sampler" or bool(options.virtual_ranks)
+        needs_more = scout.truncated or scout.built.state or options.replicas != 1 or options.key
+        virtual = bool(options.virtual_ranks) or (only_indices and not needs_more)
+        trials = Trials(target, options, runner, examples or math.inf, deadline, progress, virtual)
+        search = Search(trials, drawn, plain.but(fuzzing=True), uses_workers=not only_indices)
+        saved = {value: _saved_example(value, drawn) for value in (database.fetch(key) if database else ())}
+        search.run(list(filter(None, saved.values())), examples or (10**9 if seconds else _USUAL_EXAMPLES[virtual]))
+        outcome, rate = _confirm(trials, search.shrinker.best, search.shrinker.name) if search.shrinker else (None, "")
+    ranks = "virtual" if trials.is_virtual else f"real ({counted(trials.runs, 'run')})"
+    notes: list[Statement] = [Note(f"Tried {counted(trials.tried, 'example')}; the ranks were {ranks}.")]
+    if outcome and not search.complete:
+        notes.append(Note("The budget ended before shrinking did, so a smaller setup may fail too."))
+    statements = _without_gaps(outcome.statements if outcome else search.statements)
+    traces = outcome.traces if outcome else [scout]
+    report = make_report([name_of(target)], options, statements + notes, NAMES, traces, time.monotonic() - began)
+    if outcome:
+        test = _regression_test(target, options, outcome.example.but(virtual=traces[0].scenario.virtual))
+        report.findings = [
+            dataclasses.replace(each, witness=(*each.witness, *filter(None, [rate])), regression_test=test)
+            for each in report.findings
+        ]
+    if database:
+        for value, example in saved.items():
+            if example is None or trials.errors.get(example) == [] or outcome:
+                database.delete(key, value)
+        if outcome:
+            database.save(key, Replay(outcome.errors[0], (), {}, (outcome.example,)).encode().encode())
+    return report
+
+
+def _scout_with_values(runner: Runner, scout: Trace, drawn: dict[str, Any]) -> Trace:
+    """Find out what a factory builds when it has no defaults, or rejects them."""
+    for values in sample_values(drawn, _SCOUTS) if drawn else ():
+        if not scout.of(Built) and not runner.hung:
+            (scout,) = runner.run([scout.scenario.but(params=values)])
+    return scout
+
+
+def _saved_example(value: bytes, drawn: dict[str, Any]) -> Scenario | None:
+    with suppress(UsageError):
+        example = Replay.decode(value.decode(errors="replace")).scenarios[0]
+        return example if [name for name, _ in example.params] == list(drawn) else None
+    return None
+
+
+def _confirm(trials: Trials, best: Outcome, name: str) -> tuple[Outcome, str]:
+    """Return the outcome to report, on real ranks where that is cheap, and how often a race recurs."""
+    if trials.is_virtual:
+        real = trials.on_real_ranks(best.example) if best.example.ranks <= 8 else best
+        return (real if name in real.errors else best), ""
+    reruns = []
+    with suppress(OutOfBudget):
+        for _ in range(_RERUNS if name in _RACES and best.example.readers > 1 else 0):
+            reruns.append(name in trials.attempt([best.example], afresh=True)[0].errors)
+    return best, f"it recurred in {sum(reruns)} of {len(reruns)} reruns" if reruns else ""
+
+
+def _without_gaps(statements: list[Statement]) -> list[Statement]:
+    """One example cannot exercise every check, so a check has passed if some example gave it something to look at."""
+    passed = {each.name for each in statements if isinstance(each, Passed)}
+    kept = [each for each in statements if not (isinstance(each, Unchecked) and each.name in passed)]
+    return [each for each in kept if isinstance(each, (Fact, Passed, Unchecked))]
+
+
+def _regression_test(target: Any, options: Options, example: Scenario) -> str:
+    def source(value: Any) -> str:
+        name = name_of(value)
+        return name.strip("<>").rpartition(".")[2] if name.startswith("<") else repr(name)
+
+    given = {name: value for name, value in options.given().items() if name not in ("profile", "seed")}
+    keywords = "".join(f", {name}={source(value) if callable(value) else repr(value)}" for name, value in given.items())
+    values = example.to_json()
+    return (
+        "def test_regression(repro):\n"
+        "    from repro_loader import Scenario\n\n"
+        f"    scenario = Scenario.from_json({values!r})\n"
+        f"    repro.check({source(target)}, scenario=scenario{keywords})\n"
+    )
