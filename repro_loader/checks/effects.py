@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from repro_loader.checks.compare import BATCH, INDEX, KEY, SAMPLE, Columns, batch_difference, columns
+from repro_loader.checks.compare import BATCH, INDEX, KEY, SAMPLE, Columns, columns, comparable_epochs, pass_difference
 from repro_loader.checks.determinism import is_repeatable
 from repro_loader.checks.evidence import Evidence
 from repro_loader.trace.events import Fetch
@@ -29,10 +29,12 @@ def effect_of(evidence: Evidence, trace: Trace, generator: str) -> Effect:
     nudged = evidence.ask(trace.scenario.but(experiment="late-nudge" if goes_on else "nudge", generator=generator))
     if nudged is None or not nudged.epochs:
         return Effect("unknown")
-    if batch_difference(trace, nudged) is None:
+    epochs = [(trace.epochs[epoch], nudged.epochs[epoch]) for epoch in comparable_epochs(trace, nudged)]
+    changed = [pair for pair in epochs if any(pass_difference(a, b, "ab") for a, b in zip(*pair, strict=True))]
+    if not changed:
         return Effect("none")
     alone = all(draw.generator == generator for fetch in fetches for draw in fetch.draws)
-    effect = _classify(columns(trace.epochs[0]), columns(nudged.epochs[0]), alone, trace.truncated)
+    effect = _classify(columns(changed[0][0]), columns(changed[0][1]), alone, trace.truncated)
     return effect if effect.kind != "content" or is_repeatable(evidence, trace) else Effect("unknown")
 
 

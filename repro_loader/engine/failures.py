@@ -15,7 +15,8 @@ from repro_loader.trace.events import Failure
 _FRAME = re.compile(r'^ *File "(?P<file>[^"]+)", line (?P<line>\d+).*\n(?: {4}.*\n)*', re.MULTILINE)
 _WORKER_ONLY = re.compile("persistent_workers|prefetch_factor|multiprocessing_context|requires timeout == 0")
 _NO_CUDA = re.compile(
-    "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|_cuda_|dummy base class|Expected a cuda device|accelerator device|pin_memory"
+    "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|_cuda_|dummy base class|accelerator device|pin_memory"
+    "|Expected a cuda device"
     r"|(?:CUDA|GPU|NCCL)\b.*(?:not |un)(?:available|built|linked)|not linked with support for cuda"
     r"|(?:needs?|requires?|no) (?:a )?(?:CUDA|GPU)",
     re.IGNORECASE,

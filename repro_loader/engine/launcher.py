@@ -26,6 +26,7 @@ from repro_loader.engine import reaping
 from repro_loader.engine.failures import without_plumbing
 from repro_loader.engine.job import Job
 from repro_loader.engine.leader import describe_exit, lead
+from repro_loader.probes import generator_kinds
 from repro_loader.probes.census import live_segments
 from repro_loader.probes.footprint import LAUNCHER_VARIABLES, ImportWatch
 from repro_loader.probes.install import STACK_SIGNAL, STACKS
@@ -48,13 +49,14 @@ def prepare(job: Job, libraries: list[tuple[str, dict[str, str]]]) -> bool:
     sys.path[:] = job.search_path
     importlib.invalidate_caches()
     tempfile.tempdir = None
-    with ImportWatch() as imports:
+    with ImportWatch(early=True) as imports:
         for name, variables in libraries:
             os.environ.update(variables)
             try:
                 importlib.import_module(name)
             except Exception:
                 return False
+    generator_kinds.seeded_by_the_os += imports.unseeded
     gc.freeze()
     cuda_started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
     return not (imports.unsafe or threading.active_count() > 1 or cuda_started)

@@ -85,10 +85,7 @@ class Rank:
         )
         # Workers use one thread, and a float sum depends on how it is split.
         torch.set_num_threads(1)
-        # A fresh interpreter would seed these from the OS; a forked one has the server's states.
-        generators = generator_kinds.global_generators()
-        generators["numpy.random"].seed()
-        generators["torch"].seed()
+        generator_kinds.seed_like_a_fresh_interpreter()
         gpus = torch.cuda.device_count()
         simulate = gpus < ranks and (gpus > 0 or here.scenario.experiment == "devices")
         here.devices = "simulated" if simulate else "real" if gpus else ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import os
+import random
 import sys
 import threading
 import time
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy.random.bit_generator
+import numpy.random
 
 from repro_loader.probes.callsite import callers, first_caller, origin, origin_of
 from repro_loader.probes.context import emit_once, heartbeat, here
@@ -26,14 +27,23 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
+class _ListedName(str):
+    """A variable's name that came from listing them all. Copying the environment is no question about the rank."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
 class ImportWatch(Patches):
     """Notes imports, and which packages take on something of the importing process as they load.
 
-    That is a launcher's variable, an unseeded generator or a thread. Importing those early would change the verdicts.
+    That is a launcher's variable or a thread. Importing those packages early would change the verdicts.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, early: bool = False) -> None:
         super().__init__()
+        self._early = early
+        self.unseeded: list[Any] = []  # with `early`: generators that each rank must give entropy of its own
         self.unsafe: set[str] = set()
         self._imported: dict[str, dict[str, str]] = {}
         self._importers: dict[str, set[str]] = defaultdict(set)
@@ -42,7 +52,11 @@ class ImportWatch(Patches):
 
     def __enter__(self) -> ImportWatch:
         self.wrap(type(os.environ), "__getitem__", self._read_variable)
-        self.wrap(numpy.random.bit_generator, "randbits", self._taint)
+        self.wrap(type(os.environ), "__iter__", lambda original, variables: map(_ListedName, original(variables)))
+        if self._early:
+            self.wrap(numpy.random, "default_rng", self._make_generator)
+            self.wrap_class(numpy.random, "RandomState", self._make_generator)
+            self.wrap(random.Random, "seed", self._seed_generator)
         self.wrap(threading.Thread, "start", self._taint)
         self.wrap(builtins, "__import__", self._import)
         sys.meta_path.insert(0, self)
@@ -58,7 +72,8 @@ class ImportWatch(Patches):
         self._imported.setdefault(name, changed)
 
     def _import(self, original: Any, name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._importers[_package(name)].add(_package((globals or {}).get("__name__") or ""))
+        if name and globals:
+            self._importers[_package(name)].add(_package(globals.get("__name__") or ""))
         began, self._depth = time.process_time(), self._depth + 1
         try:
             return original(name, globals, *args, **kwargs)
@@ -67,11 +82,18 @@ class ImportWatch(Patches):
             self._seconds += 0 if self._depth else time.process_time() - began
 
     def _read_variable(self, original: Any, variables: Any, key: str) -> Any:
-        # Copying the whole environment is no question about the rank.
-        asked = key in LAUNCHER_VARIABLES and not any(
-            frame.f_code.co_name in ("copy", "__iter__") for frame, _ in zip(callers(), range(2), strict=False)
-        )
+        asked = key in LAUNCHER_VARIABLES and not isinstance(key, _ListedName)
         return self._taint(original, variables, key) if asked else original(variables, key)
+
+    def _make_generator(self, original: Any, seed: Any = None) -> Any:
+        generator = original(seed)
+        if seed is None and self in sys.meta_path:
+            self.unseeded.append(generator)
+        return generator
+
+    def _seed_generator(self, original: Any, generator: Any, a: Any = None, *args: Any, **kwargs: Any) -> None:
+        original(generator, a, *args, **kwargs)
+        self.unseeded += [generator] * (a is None)
 
     def _taint(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         importing = next((frame for frame in callers() if frame.f_code.co_name == "<module>"), None)

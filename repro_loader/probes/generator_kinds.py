@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import random
+import secrets
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,10 @@ def fingerprint_of_torch_seed(seed: int) -> str:
 
 def nudge(generator: Any) -> None:
     """Move to an unrelated state. Generators that agreed before still agree, so a shared shuffle stays shared."""
-    seed = xxhash.xxh32_intdigest(fingerprint(generator).encode())
+    _reseed(generator, xxhash.xxh32_intdigest(fingerprint(generator).encode()))
+
+
+def _reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, random.Random):
         _seed(generator, seed)
     elif isinstance(generator, TorchGenerator):
@@ -99,3 +103,14 @@ def nudge(generator: Any) -> None:
     else:
         bits = _bit_generator(generator)
         bits.state = type(bits)(seed).state
+
+
+# With those that libraries made, unseeded, when they were imported ahead of the fork.
+seeded_by_the_os: list[Any] = [global_generators()["numpy.random"]]
+
+
+def seed_like_a_fresh_interpreter() -> None:
+    """A forked rank has the server's states, so unseeded ranks and runs would all agree."""
+    torch.default_generator.seed()
+    for generator in filter(kind_of, seeded_by_the_os):
+        _reseed(generator, secrets.randbits(64))
