@@ -34,7 +34,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_empty.py").write_text("def test_empty(): ...\n")
         Path(folder, "pyproject.toml").write_text("[tool.pytest.ini_options]\n")
-        flags = {"without": [], "with": ["-p", "repro_loader"]}
+        # Any `-p` makes pytest scan the installed entry points, as a normal start does anyway.
+        Path(folder, "empty_plugin.py").touch()
+        flags = {"without": ["-p", "empty_plugin"], "with": ["-p", "repro_loader"]}
         times = interleave({name: partial(milliseconds, folder, each) for name, each in flags.items()}, ROUNDS)
     for name, values in times.items():
         print(f"{name:8}{statistics.median(values):.1f} ms")

@@ -10,6 +10,7 @@ import pytest
 from repro_loader import api
 from repro_loader.errors import CheckFailed, NotChecked, ReproLoaderError, UsageError
 from repro_loader.report.model import Report
+from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.trace import Trace
 
@@ -22,14 +23,15 @@ from .sharing import turn_to_launch
 T = TypeVar("T")
 
 _MATRIX = ("ranks", "workers", "start", "delays")
+_ADJUSTABLE = ("seed", "epochs", "seeding", "max_batches")  # of a scenario, by a keyword beside it
 # A snapshot must not change with the run's seed, profile or matrix.
 _SNAPSHOT_DEFAULTS = ("setup", "ignore", "timeout")
 
 
-def _check_or_raise(target: Any, **options: Any) -> Report:
-    report = api.check(target, **options)
+def _or_raise(check: Callable[..., Report], target: Any, **options: Any) -> Report:
+    report = check(target, **options)
     report.raise_for_errors()
-    if not any(check.status == "passed" for check in report.checks):
+    if not any(each.status == "passed" for each in report.checks):
         raise NotChecked(f"{report.target}: no scenario ran. {' '.join(report.notes[:1])}", report)
     return report
 
@@ -49,7 +51,12 @@ class Repro:
     def check(self, target: Any, **options: Any) -> Report:
         """Run every check on `target`."""
         __tracebackhide__ = True
-        return self._judge(_check_or_raise, [target], options)
+        return self._judge(_or_raise, [api.check, target], options)
+
+    def fuzz(self, target: Any, **options: Any) -> Report:
+        """Search for a setup in which `target` fails, as `repro_loader.fuzz` does."""
+        __tracebackhide__ = True
+        return self._judge(_or_raise, [api.fuzz, target], options)
 
     def assert_deterministic(self, target: Any, **options: Any) -> Report:
         __tracebackhide__ = True
@@ -116,19 +123,23 @@ class Repro:
     def _single_run(self, scenario: Scenario | None, options: dict[str, Any]) -> dict[str, Any]:
         """The run's matrix says nothing about one scenario, and an allowed crash would leave no result."""
         defaults = {name: value for name, value in self._choices({}).options.items() if name not in (*_MATRIX, "allow")}
-        if scenario is not None:
-            if not isinstance(scenario, Scenario):
-                raise UsageError(f"expected the repro_scenario fixture or keywords such as ranks=2, got {scenario!r}")
-            defaults |= {name: getattr(scenario, name) for name in (*_MATRIX[:3], "seed", "epochs", "seeding")}
-        return {**defaults, **options}
+        if scenario is None:
+            return {**defaults, **options}
+        if not isinstance(scenario, Scenario):
+            raise UsageError(f"expected the repro_scenario fixture or keywords such as ranks=2, got {scenario!r}")
+        if fixed := [name for name in _MATRIX if name in options]:
+            raise UsageError(f"{fixed[0]}: the scenario fixes this already")
+        parsed = Options.parse(options)
+        changes = {name: getattr(parsed, name) for name in _ADJUSTABLE if options.get(name) is not None}
+        return {**defaults, **options, "scenario": scenario.but(**changes)}
 
-    def _judge(self, function: Callable[..., Report], targets: list[Any], options: dict[str, Any]) -> Report:
+    def _judge(self, function: Callable[..., Report], arguments: list[Any], options: dict[str, Any]) -> Report:
         __tracebackhide__ = True
 
         def judge() -> Report:
             choices = self._choices(options)
             try:
-                report = function(*targets, **choices.options)
+                report = function(*arguments, **choices.options)
             except (CheckFailed, NotChecked) as error:
                 self._recorder.add(self._result(error.report, error), choices.allowances)
                 raise
@@ -140,7 +151,8 @@ class Repro:
     def _result(self, report: Report, error: Exception | None = None) -> Result:
         result = Result.of(report)
         if isinstance(error, NotChecked):
-            result.skipped, result.checks = plain(str(error).removeprefix(f"{report.target}: ")), []
+            reason = str(error).removeprefix(f"{report.target}: ").replace(" was not checked: ", ": ", 1)
+            result.skipped, result.checks = plain(reason), []
         for lines in result.findings.values():
             lines[:] = self._replayable(report, lines)
         return result

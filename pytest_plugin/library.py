@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @pytest.fixture(scope="session")
 def repro(pytestconfig: pytest.Config) -> Repro:
-    """Check data pipelines: `repro.check(build)`, the `repro.assert_*` methods, `record`, `run` and `snapshot`."""
+    """Check data pipelines: `repro.check(build)`, the `repro.assert_*` methods, `fuzz`, `record`, `run`, `snapshot`."""
     from .fixture import Repro
 
     return Repro(pytestconfig)

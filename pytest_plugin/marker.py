@@ -12,11 +12,6 @@ from repro_loader.scenario.options import Options
 
 from . import settings
 
-DESCRIPTION = (
-    "repro_loader(**options, allow={finding: reason}, skip=reason): options for this test's checks and its "
-    "repro_scenario, findings to accept, or a reason not to check the loaders that it uses"
-)
-
 
 class Allowance(NamedTuple):
     owner: str  # where it is written

@@ -20,6 +20,7 @@ def scenarios(options: Options) -> list[Scenario]:
     profile = PROFILES[options.profile]
     group = options.replicas if isinstance(options.replicas, int) else 1
     base = Scenario(seed=options.seed, epochs=options.epochs or profile.epochs, seeding=options.seeding or "same")
+    base = base.but(max_batches=options.max_batches or base.max_batches)
     counts = itertools.product(
         options.ranks or [ranks * group for ranks in profile.ranks], options.workers or profile.workers
     )

@@ -6,17 +6,22 @@ from typing import Any
 
 import pytest
 
-from . import marker, settings, targets
+from . import settings, targets
 from .library import repro, repro_delay, repro_devices, repro_lock, repro_scenario
 from .recorder import RECORDER, Recorder
 
 __all__ = ["repro", "repro_delay", "repro_devices", "repro_lock", "repro_scenario"]
 
+_MARKER = (
+    "repro_loader(**options, allow={finding: reason}, skip=reason): options for this test's checks and its "
+    "repro_scenario, findings to accept, or a reason not to check the loaders that it uses"
+)
+
 pytest_addoption = settings.add_options
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", marker.DESCRIPTION)
+    config.addinivalue_line("markers", _MARKER)
     config.stash[RECORDER] = Recorder()
     for plugin in (config.stash[RECORDER], _Summary()):
         config.pluginmanager.register(plugin)
@@ -66,8 +71,9 @@ class _Summary:
         self._by_test: dict[str, list[dict[str, Any]]] = {}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if results := getattr(report, "repro_loader", None):
-            self._by_test.setdefault(report.nodeid, []).extend(results)
+        for result in getattr(report, "repro_loader", ()):
+            caught = " (the test caught the error)" if result["errors"] and report.passed else ""
+            self._by_test.setdefault(report.nodeid, []).append({**result, "title": result["title"] + caught})
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
         if not self._by_test and (not config.getoption("repro_loader") or config.getoption("collectonly")):

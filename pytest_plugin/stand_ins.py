@@ -15,34 +15,39 @@ from repro_loader.probes.patching import Patches
 
 
 class StandIns(Patches):
-    """While entered, it remembers what `monkeypatch.setattr` puts into modules and classes."""
+    """While entered, it knows what `monkeypatch.setattr` has put into modules and classes."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._patched: dict[tuple[str, int], Any] = {}  # holding the value keeps its id from being reused
+        self._patched: dict[pytest.MonkeyPatch, set[tuple[str, int]]] = {}  # each name, and the id of its value
 
     def __enter__(self) -> StandIns:
         self.wrap(pytest.MonkeyPatch, "setattr", self._setattr)
+        self.wrap(pytest.MonkeyPatch, "undo", self._undo)
         return self
 
     def _setattr(self, original: Any, monkeypatch: Any, target: Any, name: Any, *rest: Any, **keywords: Any) -> None:
         __tracebackhide__ = True
         original(monkeypatch, target, name, *rest, **keywords)
         if isinstance(target, str):  # the form with a dotted path, where `name` is the value
-            self._patched[target.rpartition(".")[2], id(name)] = name
+            self._patched.setdefault(monkeypatch, set()).add((target.rpartition(".")[2], id(name)))
         elif isinstance(target, (type, types.ModuleType)):
-            value = rest[0] if rest else keywords["value"]
-            self._patched[name, id(value)] = value
+            self._patched.setdefault(monkeypatch, set()).add((name, id(rest[0] if rest else keywords["value"])))
+
+    def _undo(self, original: Any, monkeypatch: Any) -> None:
+        self._patched.pop(monkeypatch, None)
+        original(monkeypatch)
 
     def find(self, reached: Iterable[tuple[str, Any]]) -> str | None:
         """Describe the first stand-in among these `(path, value)` pairs, or among what their code names."""
         mock = getattr(sys.modules.get("unittest.mock"), "NonCallableMock", ())
+        patched = {patch for patches in self._patched.values() for patch in patches}
         for entry in reached:
             for path, value in (entry, *_named_by(entry[1])):
                 if issubclass(type(value), mock):
                     return f"{path} is a mock"
                 # An instance's attributes travel with it, whatever they hold.
-                if (path.rpartition(".")[2], id(value)) in self._patched and not path.startswith("loader."):
+                if (path.rpartition(".")[2], id(value)) in patched and not path.startswith("loader."):
                     return f"{path} is monkeypatched, which other processes would not see"
         return None
 

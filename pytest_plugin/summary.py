@@ -10,6 +10,7 @@ from repro_loader.scenario.scenario import counted
 from .results import Result, plain
 
 _MOST_PER_TEST = 3  # a test under `@given` checks many pipelines
+_MOST_SKIPPED = 10  # a suite may have hundreds of mocked loaders
 _MOST_NOTES = 5
 
 Entry = tuple[list[str], Result]  # the tests that share a result
@@ -17,17 +18,7 @@ Entry = tuple[list[str], Result]  # the tests that share a result
 
 def summary_lines(by_test: dict[str, list[Result]], verbosity: int) -> Iterator[str]:
     entries = _entries(by_test)
-    shown: Counter[str] = Counter()
-    for tests, result in entries:
-        lines = list(_details(result, verbosity))
-        if lines or verbosity > 0:
-            shown[tests[0]] += 1
-            if shown[tests[0]] <= _MOST_PER_TEST or verbosity > 0:
-                others = f" and {counted(len(tests) - 1, 'more test')}" if len(tests) > 1 else ""
-                yield plain(f"{tests[0]}{others}" + ("" if tests[0].endswith(result.title) else f": {result.title}"))
-                yield from (f"  {line}" for line in lines)
-            elif shown[tests[0]] == _MOST_PER_TEST + 1:
-                yield "  and more in this test; -v lists them"
+    yield from _listing(entries, verbosity)
     yield from _needless_allowances([result for results in by_test.values() for result in results])
     checked = [result for _, result in entries if result.checks]
     if verbosity == 0:
@@ -43,6 +34,25 @@ def _entries(by_test: dict[str, list[Result]]) -> list[Entry]:
             if test not in tests:
                 tests.append(test)
     return list(entries.values())
+
+
+def _listing(entries: list[Entry], verbosity: int) -> Iterator[str]:
+    per_test: Counter[str] = Counter()
+    skipped = left_out = 0
+    for tests, result in entries:
+        lines = list(_details(result, verbosity))
+        if verbosity <= 0 and not lines:
+            continue
+        per_test[tests[0]] += 1
+        skipped += bool(result.skipped)
+        if verbosity <= 0 and (per_test[tests[0]] > _MOST_PER_TEST or (result.skipped and skipped > _MOST_SKIPPED)):
+            left_out += 1
+            continue
+        others = f" and {counted(len(tests) - 1, 'more test')}" if len(tests) > 1 else ""
+        yield plain(f"{tests[0]}{others}" + ("" if tests[0].endswith(result.title) else f": {result.title}"))
+        yield from (f"  {line}" for line in lines)
+    if left_out:
+        yield f"and {left_out} more; -v lists them"
 
 
 def _details(result: Result, verbosity: int) -> Iterator[str]:

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
         assert_exclusive,
         assert_pinned,
         assert_sharded,
+        attach,
         check,
+        fuzz,
         record,
     )
     from repro_loader.errors import CheckFailed, HarnessError, NotChecked, ReproLoaderError, UsageError
@@ -38,7 +40,9 @@ __all__ = [
     "assert_exclusive",
     "assert_pinned",
     "assert_sharded",
+    "attach",
     "check",
+    "fuzz",
     "record",
     "section",
 ]

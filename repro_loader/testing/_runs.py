@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import pickle
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,6 +22,8 @@ from repro_loader.scenario.env import Env
 from repro_loader.scenario.options import Options
 from repro_loader.trace.events import Failure
 from repro_loader.trace.trace import Trace
+
+_OUR_FRAME = re.compile(r"  File .*, in _call_in_rank\n(?:    .*\n)*")
 
 
 def _call_in_rank(function: Callable[..., Any], folder: Path, env: Env) -> Iterator[Any]:
@@ -45,7 +48,8 @@ def run_on_ranks(function: Callable[..., Any], **options: Any) -> list[Any]:
             error.report.target = name_of(function)
             failures = error.report.traces[0].of(Failure)
             if isinstance(error, CheckFailed) and failures:
-                message = f"rank {failures[0].rank} failed: {failures[0].error}\n{failures[0].traceback}"
+                traceback = _OUR_FRAME.sub("", failures[0].traceback)
+                message = f"rank {failures[0].rank} failed: {failures[0].error}\n{traceback}"
                 raise CheckFailed(message, error.report) from None
             raise type(error)(str(error).replace("<partial>", error.report.target), error.report) from None
         return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(trace.scenario.ranks)]
@@ -58,6 +62,7 @@ def record_on_devices(target: Any, **options: Any) -> Trace:
         plain = api.record(target, **options)
     except NotChecked as error:  # it may need the devices
         plain = error.report.traces[0]
+    options.pop("scenario", None)
     report = investigate(target, Options.parse(options), [], [plain.scenario.but(experiment="devices")])
     if not (trace := report.traces[0]).completed:
         reason = next((failure.error for failure in trace.of(Failure)), "it hangs")

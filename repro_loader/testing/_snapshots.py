@@ -50,7 +50,8 @@ class Recording:
     def _libraries(self) -> list[str]:
         """Return the distributions that a rank imports for this target."""
         scout = self._trace.scenario.but(experiment="scout", epochs=1, max_batches=1)
-        trace = investigate(self._target, Options.parse(self._options), [], [scout]).traces[0]
+        options = Options.parse({name: value for name, value in self._options.items() if name != "scenario"})
+        trace = investigate(self._target, options, [], [scout]).traces[0]
         packages = {name.partition(".")[0] for each in trace.of(Footprint) for name, _ in each.libraries}
         owners = metadata.packages_distributions()
         return sorted({owner.lower() for package in packages for owner in owners.get(package, ())} - _TEST_TOOLS)

@@ -1,6 +1,8 @@
 import re
 
 import pytest
+from pytest_repro_loader.results import Result
+from pytest_repro_loader.summary import summary_lines
 
 
 def seed_of(result):
@@ -28,18 +30,20 @@ def test_fixture_under_plain_pytest(suite, run):
     suite("direct")
     result = run("-rs", "--strict-markers")
     assert result.failed == {"test_finding", "test_rank_fails"}
-    result.assert_outcomes(passed=4, failed=2, skipped=2)
+    result.assert_outcomes(passed=6, failed=2, skipped=2)
     failure = result.failure("test_finding")
-    assert "error shard-overlap: Epoch 0 delivers 16 samples for 8" in failure
+    assert "error shard-overlap: " in failure
     assert "replay     pytest test_direct.py::test_finding --repro-loader-seed=0" in failure
     assert "fixture.py" not in failure
     assert result.findings["test_finding"] == {"shard-overlap"}
     assert "rank 1 failed: KeyError: 'no such shard'" in result.failure("test_rank_fails")
     assert 'raise KeyError("no such shard")' in result.failure("test_rank_fails")
+    assert "_runs.py" not in result.failure("test_rank_fails")
     result.stdout.fnmatch_lines(["SKIPPED*test_direct.py*needs four ranks"])
     assert "no code is marked with section()" in result.about("test_nothing_to_look_at")
     assert result.summary.count("no DataLoader started a worker") == 1  # once for the run, not for each check
-    assert "6 pipelines: 2 with errors, 3 with no finding, 1 not checked" in result.summary
+    assert "the test caught the error" in result.about("test_error_carries_the_report")
+    assert "7 pipelines: 3 with errors, 3 with no finding, 1 not checked" in result.summary
 
 
 def test_last_seed(pytester, run):
@@ -98,3 +102,12 @@ def test_matrix_ids(pytester, run):
     standard = [f"ranks{r}-workers{w}-fork" for r in (1, 2, 3) for w in (0, 1, 2, 3)]
     assert ids("test_profile", "--repro-loader") == [*standard, "ranks2-workers1-spawn"]
     assert ids("test_chosen", "-k", "workers3 and spawn", "--repro-loader-ranks=1") == ["ranks2-workers3-spawn"]
+
+
+def test_summary_stays_short():
+    by_test = {f"test_{number:02}": [Result("loader", skipped="a mock")] for number in range(30)}
+    by_test["test_given"] = [Result("build", errors={"leak": ["error leak"]}, checks=["leak"]) for _ in range(20)]
+    lines = list(summary_lines(by_test, verbosity=0))
+    assert (lines.count("  not checked: a mock"), lines.count("  error leak")) == (10, 3)
+    assert lines[-2:] == ["and 37 more; -v lists them", "50 pipelines: 20 with errors, 30 not checked; -v shows each"]
+    assert len(list(summary_lines(by_test, verbosity=1))) == 101

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset
 
-from repro_loader import CheckFailed, UsageError
+from repro_loader import CheckFailed, Scenario, UsageError
 from repro_loader.testing import NumberedDataset, NumberedStream
 
 
@@ -56,6 +56,14 @@ def test_rank_skips(repro):
     repro.run(lambda env: env.skip("needs four ranks"))
 
 
+def test_scenario_is_passed_on(repro):
+    scenario = Scenario(ranks=2, seed=5, params=(("size", 6),))
+    trace = repro.record(lambda size: NumberedDataset(size), scenario, epochs=1, devices=True)
+    assert (len(trace.samples), trace.scenario.seed) == (6, 5)
+    with pytest.raises(UsageError, match="ranks: the scenario fixes this already"):
+        repro.record(NumberedDataset(), scenario, ranks=3)
+
+
 def test_results(repro):
     assert repro.run(torch.distributed.get_rank, ranks=3) == [0, 1, 2]
     assert [each.tolist() for each in repro.run(lambda: torch.ones(2))] == [[1, 1], [1, 1]]
@@ -67,3 +75,12 @@ def test_results(repro):
         repro.run(print, 2)
     with pytest.raises(CheckFailed, match="hang"):
         repro.run(lambda: threading.Event().wait(), ranks=1, timeout=1)
+
+
+def test_fuzz_raises_for_an_error(repro):
+    def build(env, size):
+        return [1 / (size - 3)]
+
+    with pytest.raises(CheckFailed, match="ZeroDivisionError") as caught:
+        repro.fuzz(build, size=st.just(3), examples=3, ranks=1, workers=0, start="fork")
+    assert dict(caught.value.report.findings[0].scenario.params) == {"size": 3}
