@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import pytest
 
 from repro_loader import api
+from repro_loader.engine.job import name_of
 from repro_loader.errors import CheckFailed, NotChecked, ReproLoaderError, UsageError
+from repro_loader.investigation import replay
 from repro_loader.report.model import Report
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import Scenario
+from repro_loader.scenario.token import Replay
 from repro_loader.trace.trace import Trace
 
 from . import settings
@@ -36,6 +40,14 @@ def _or_raise(check: Callable[..., Report], target: Any, **options: Any) -> Repo
     return report
 
 
+def _replay(token: str, targets: list[Any]) -> Report:
+    if tuple(map(name_of, targets)) != Replay.decode(token).targets:
+        raise pytest.skip.Exception("the replay token is for another target", _use_item_location=True)
+    report = replay(token, targets)
+    report.raise_for_errors()
+    return report
+
+
 class Repro:
     """The functions of `repro_loader`, with the options of this pytest run and of the test's marker as defaults.
 
@@ -51,12 +63,15 @@ class Repro:
     def check(self, target: Any, **options: Any) -> Report:
         """Run every check on `target`."""
         __tracebackhide__ = True
-        return self._judge(_or_raise, [api.check, target], options)
+        report = self._judge(_or_raise, [api.check, target], options)
+        if self._config.getoption("repro_loader_fuzz") and "scenario" not in options:
+            self.fuzz(target, **options)
+        return report
 
     def fuzz(self, target: Any, **options: Any) -> Report:
         """Search for a setup in which `target` fails, as `repro_loader.fuzz` does."""
         __tracebackhide__ = True
-        return self._judge(_or_raise, [api.fuzz, target], options)
+        return self._judge(_or_raise, [api.fuzz, target], {**settings.fuzzing_budget(self._config), **options})
 
     def assert_deterministic(self, target: Any, **options: Any) -> Report:
         __tracebackhide__ = True
@@ -139,7 +154,10 @@ class Repro:
         def judge() -> Report:
             choices = self._choices(options)
             try:
-                report = function(*arguments, **choices.options)
+                if token := self._config.getoption("repro_loader_replay"):
+                    report = _replay(token, arguments[function is _or_raise :])
+                else:
+                    report = function(*arguments, **choices.options)
             except (CheckFailed, NotChecked) as error:
                 self._recorder.add(self._result(error.report, error), choices.allowances)
                 raise
@@ -159,7 +177,12 @@ class Repro:
 
     def _replayable(self, report: Report, lines: list[str]) -> list[str]:
         item = self._recorder.item
-        return replayed_by(settings.rerun_command(item), lines) if item and "<" in report.target else lines
+        if not item or "<" not in report.target:
+            return lines
+        if any(finding.regression_test for finding in report.findings):  # the seed alone would repeat the whole search
+            test = shlex.join(shlex.split(settings.rerun_command(item))[:2])
+            return [line.replace("repro-loader replay ", f"{test} --repro-loader-replay=") for line in lines]
+        return replayed_by(settings.rerun_command(item), lines)
 
     def _call(self, function: Callable[[], T]) -> T:
         __tracebackhide__ = True

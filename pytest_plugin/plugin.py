@@ -36,6 +36,10 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         from .discovery import Discovery
 
         config.pluginmanager.register(Discovery(config))
+    if token := config.getoption("repro_loader_replay"):
+        from .replaying import Replaying
+
+        config.pluginmanager.register(Replaying(token))
     targets.register(config)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from repro_loader.report import text
 from repro_loader.report.model import Report
-from repro_loader.report.text import _plain as plain
+from repro_loader.report.text import plain as plain
 
 __all__ = ["Result", "plain"]
 

@@ -26,6 +26,10 @@ def add_options(parser: pytest.Parser) -> None:
         help="check every DataLoader that a test uses, with the standard profile and a new seed",
     )
     group.addoption("--repro-loader-update-snapshots", action="store_true", help="store what repro.snapshot sees now")
+    group.addoption("--repro-loader-fuzz", action="store_true", help="also fuzz each target that passes repro.check")
+    group.addoption("--repro-loader-examples", metavar="N", help="the most examples for each fuzzed target")
+    group.addoption("--repro-loader-seconds", metavar="N", help="the most time for each fuzzed target")
+    group.addoption("--repro-loader-replay", metavar="TOKEN", help="run only the scenarios behind one finding")
     table = flags()
     table["seed"]["help"] += ", or 'last' for that of the previous run"
     for name, keywords in table.items():
@@ -78,6 +82,10 @@ def remember_seed(config: pytest.Config) -> None:
 def send_seed(node: Any) -> None:
     if is_asked_for(node.config):
         node.workerinput[_WORKER_SEED] = options_of(node.config)["seed"]
+
+
+def fuzzing_budget(config: pytest.Config) -> dict[str, Any]:
+    return {name: config.getoption(f"repro_loader_{name}") for name in ("examples", "seconds")}
 
 
 def rerun_command(item: pytest.Item) -> str:

@@ -195,11 +195,11 @@ def make_report(
     )
 
 
-def replay(token: str, target: Any = None, progress: Progress | None = None) -> Report:
-    """Rerun the scenarios behind a finding. `target` stands in for one that cannot be found by name."""
+def replay(token: str, targets: Sequence[Any] = (), progress: Progress | None = None) -> Report:
+    """Rerun the scenarios behind a finding. `targets` stand in for those that cannot be found by name."""
     saved = Replay.decode(token)
     named = {name: value["callable"] for name, value in saved.options.items() if isinstance(value, dict)}
-    targets = [target] if target is not None else [Script.parse(name) or name for name in saved.targets]
+    targets = targets or [Script.parse(name) or name for name in saved.targets]
     for name in (*targets, *named.values()):
         if isinstance(name, str) and name.startswith("<"):
             raise UsageError(f"{name} cannot be found by name; rerun its test with seed {saved.scenarios[0].seed}")

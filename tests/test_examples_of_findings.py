@@ -30,7 +30,7 @@ EXPECTED = {
     "repeated-epoch": ("Epoch 1 .* order as epoch 0", r"torch\.Generator"),
     "seed-ignored": (r"torch\.Generator, yet another seed", r"distributed\.py:\d+"),
     "global-rng-clobbered": ("global generator of torch", r"global_rng_clobbered\.py:\d+"),
-    "shard-overlap": ("144 samples for 72", "sample 0 came from .*worker 0 .*worker 1"),
+    "shard-overlap": ("72 deliveries are repeats", "sample 0 came from .*worker 0 .*worker 1"),
     "missing-samples": ("36 of the 72", "never delivered"),
     "uneven-ranks": ("different numbers of batches", "rank 0: 4, rank 1: 3"),
     "replica-mismatch": ("Ranks 0 and 1", "rank 0: .*\n.*rank 1: "),

@@ -27,8 +27,8 @@ SMALLEST_EXPECTED_SHARE = 10
 def judge(evidence: Evidence) -> Statements:
     single = ignores_ranks(evidence)
     reported: set[tuple[object, ...]] = set()
-    for trace in evidence.plain:
-        for statement in _judge_run(evidence, trace, single):
+    for trace in (trace for trace in evidence.plain if not (single and evidence.is_distributed(trace))):
+        for statement in _judge_run(evidence, trace):
             if not isinstance(statement, Fact):
                 yield statement
                 continue
@@ -36,13 +36,13 @@ def judge(evidence: Evidence) -> Statements:
             kind = (statement.name, trace.scenario.readers, trace.scenario.seeding)
             if kind not in reported and (trace.scenario.start == evidence.plain[0].scenario.start or not reported):
                 reported.add(kind)
-                yield evidence.under_other_seeding(statement, lambda twin: _is_clean(evidence, twin, single))
+                yield evidence.under_other_seeding(statement, lambda twin: _is_clean(evidence, twin))
     if single:
         yield from (Unchecked(name, f"workers were checked, ranks were not: {SINGLE_GPU}") for name in _NAMES)
 
 
-def _is_clean(evidence: Evidence, trace: Trace, single: bool) -> bool:
-    return not any(isinstance(statement, Fact) for statement in _judge_run(evidence, trace, single))
+def _is_clean(evidence: Evidence, trace: Trace) -> bool:
+    return not any(isinstance(statement, Fact) for statement in _judge_run(evidence, trace))
 
 
 def ignores_ranks(evidence: Evidence) -> bool:
@@ -71,7 +71,7 @@ def _each_rank_has_everything(evidence: Evidence, trace: Trace) -> bool:
     return trace.scenario.seeding != "same" or all(table.get(name) == tables[0].get(name) for table in tables)
 
 
-def _judge_run(evidence: Evidence, trace: Trace, single: bool) -> Statements:
+def _judge_run(evidence: Evidence, trace: Trace) -> Statements:
     if not trace.epochs:
         return
     yield from _empty_epochs(trace)
@@ -80,7 +80,7 @@ def _judge_run(evidence: Evidence, trace: Trace, single: bool) -> Statements:
     if policy != evidence.options.coverage:
         yield Note("The smallest scenario repeats samples or takes a subset, so coverage was judged as `any`.")
     for epoch in range(len(trace.epochs)):
-        pair = ledgers(evidence, trace, epoch, 1 if single else None)
+        pair = ledgers(evidence, trace, epoch)
         if isinstance(pair, str):
             yield from (Unchecked(name, pair) for name in _NAMES)
         elif not pair[1].items:
@@ -143,7 +143,7 @@ def _judge_epoch(evidence: Evidence, trace: Trace, epoch: int, policy: str, ours
     matches = trace is not reference and (ours.counts() - usual.counts()).total() < ours.tail
     if (policy == "any" or trace is reference) and not matches and (twins := copies(ours)):
         yield Fact("shard-overlap", f"{twins[0].capitalize()} and {twins[1]} deliver the very same samples.", runs)
-    elif policy == "any":
+    elif policy == "any" or (ours.kind == "count" and _same_volume(evidence, runs, epoch)):
         return
     elif (name := tally.breach(policy)) == "shard-overlap":
         gaps = f", and {tally.missing} never come" if tally.missing else ""
@@ -159,6 +159,14 @@ def _judge_epoch(evidence: Evidence, trace: Trace, epoch: int, policy: str, ours
         yield Note('Some epochs drop a few samples at their end. For evaluation, pass coverage="exact".')
         if epoch == 1:
             yield from _always_dropped(evidence, trace, tally)
+
+
+def _same_volume(evidence: Evidence, runs: list[Trace], epoch: int) -> bool:
+    """A stream that yields whole batches may cut the same data into more or fewer of them."""
+    passes = [evidence.passes(trace, min(epoch, len(trace.epochs) - 1)) for trace in runs]
+    batches = [[batch for each in side for batch in each.batches] for side in passes]
+    samples = [sum(len(fetch.samples) for each in side for fetch in each.fetches) for side in passes]
+    return samples[0] != samples[1] and len({sum(batch.volume for batch in side) for side in batches}) == 1
 
 
 def _drops_the_same(evidence: Evidence, trace: Trace) -> bool:
@@ -209,7 +217,7 @@ def _empty_epochs(trace: Trace) -> Iterator[Fact]:
         if not 0 < batch <= size < batch * trace.scenario.readers:
             yield Fact("missing-samples", f"The data has length {size}, yet nothing is delivered.", [trace])
     elif delivered[0] and not all(delivered):
-        message = f"Epoch {delivered.index(False)} delivers nothing: the first epoch may have used up an iterator."
+        message = f"Epoch {delivered.index(False)} delivers nothing: the first used up an iterator, so make it anew in __iter__."
         yield Fact("missing-samples", message, [trace])
 
 

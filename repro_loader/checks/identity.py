@@ -93,9 +93,9 @@ def _volume_per_sample(passes: Sequence[Pass]) -> float:
     return sum(batch.volume for each in passes for batch in each.batches) / max(1, samples)
 
 
-def unnamed_ledger(evidence: Evidence, trace: Trace, epoch: int, ranks: int | None = None) -> Ledger | str:
+def unnamed_ledger(evidence: Evidence, trace: Trace, epoch: int) -> Ledger | str:
     """Return the ledger before samples without a key get an identity, or the reason why there can be none."""
-    passes, loaders = evidence.passes(trace, epoch)[:ranks], loaders_in(trace, epoch)
+    passes, loaders = evidence.passes(trace, epoch), loaders_in(trace, epoch)
     batches = [batch for each in passes for batch in each.batches]
     keyed = any(batch.ids is not None for batch in batches)
     datasets = max(
@@ -182,18 +182,18 @@ def _index_applies(ours: Ledger, usual: Ledger, traces: Sequence[tuple[Trace, in
     return all(contents.setdefault(sample.position, content(sample)) == content(sample) for sample in samples)
 
 
-def ledgers(evidence: Evidence, trace: Trace, epoch: int, ranks: int | None = None) -> tuple[Ledger, Ledger] | str:
-    """Return an epoch's ledger and the reference's, with comparable identities. `ranks` keeps only the first few."""
+def ledgers(evidence: Evidence, trace: Trace, epoch: int) -> tuple[Ledger, Ledger] | str:
+    """Return an epoch's ledger and the reference's, with comparable identities."""
     reference = evidence.reference(trace)
-    return evidence.remember((trace, reference, epoch, ranks), lambda: _ledgers(evidence, trace, epoch, ranks))
+    return evidence.remember((trace, reference, epoch), lambda: _ledgers(evidence, trace, epoch))
 
 
-def _ledgers(evidence: Evidence, trace: Trace, epoch: int, ranks: int | None) -> tuple[Ledger, Ledger] | str:
+def _ledgers(evidence: Evidence, trace: Trace, epoch: int) -> tuple[Ledger, Ledger] | str:
     reference = evidence.reference(trace)
     if not reference.epochs:
         return "the loop ran no epoch"
     usual_epoch = min(epoch, len(reference.epochs) - 1)
-    ours, usual = unnamed_ledger(evidence, trace, epoch, ranks), unnamed_ledger(evidence, reference, usual_epoch)
+    ours, usual = unnamed_ledger(evidence, trace, epoch), unnamed_ledger(evidence, reference, usual_epoch)
     if isinstance(ours, str) or isinstance(usual, str):
         return ours if isinstance(ours, str) else str(usual)
     if usual.kind == "key":

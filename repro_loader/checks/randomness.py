@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from repro_loader.checks.compare import INDEX, batch_difference, columns, id_column
 from repro_loader.checks.determinism import is_repeatable
 from repro_loader.checks.draws import Use, duplicates, repeats, uses
@@ -11,6 +13,7 @@ from repro_loader.checks.statements import Fact, Passed, Statements, Unchecked, 
 from repro_loader.trace.events import Fetch, Reseed
 from repro_loader.trace.trace import Trace
 
+_TOO_MANY_FOR_CHANCE = 10  # samples, for two fair shuffles to agree
 _MAX_SUSPECTS = 8  # each costs a run
 
 
@@ -18,6 +21,7 @@ def judge(evidence: Evidence) -> Statements:
     runs = [trace for trace in evidence.plain if trace.epochs and not _adds_nothing(evidence, trace)]
     yield from _duplicates(evidence, runs)
     yield from _repeats(evidence, runs)
+    yield from _shuffled_once(evidence)
     yield from _seed(evidence)
     for trace, reseed in evidence.events(Reseed):
         message = f"Loading reseeds the global generator of {reseed.generator} in the training process."
@@ -120,6 +124,24 @@ def _repeats(evidence: Evidence, runs: list[Trace]) -> Statements:
             message = f"Epoch {epoch} gets the same random augmentation as epoch {epoch - 1}."
             witness = [f"{kind} gives {'each sample' if keyed else 'each reader'} the same numbers in both"]
             yield Fact("repeated-epoch", message, [trace], witness, site, "fixed-noise" if fixed else "")
+
+
+def _shuffled_once(evidence: Evidence) -> Statements:
+    """Find a shuffle that draws nothing in later epochs: only the seed shows that it is one."""
+    for base, other in evidence.pairs(seed=evidence.options.seed):
+        if len(base.epochs) < 2 or base.truncated or not other.epochs:
+            continue
+        first, second, reseeded = map(columns, (base.epochs[0], base.epochs[1], other.epochs[0]))
+        name = id_column(first, reseeded)
+        if name is None or first[name] != second.get(name) or first[name] == reseeded[name]:
+            continue
+        if Counter(first[name]) == Counter(reseeded[name]) and len(first[name]) >= _TOO_MANY_FOR_CHANCE:
+            fetched = {base.epoch_of(fetch) for fetch in base.of(Fetch)}
+            cached = 0 in fetched and 1 not in fetched
+            how = "its batches are kept and replayed, as by itertools.cycle" if cached else "it is shuffled only once"
+            message = f"Epoch 1 comes in the same shuffled order as epoch 0: {how}."
+            witness = _first_samples(base, name)
+            yield Fact("repeated-epoch", message, [base, other], witness, "", "" if cached else "shuffled-once")
 
 
 def _first_samples(trace: Trace, column: str) -> list[str]:

@@ -36,6 +36,7 @@ CIRCUMSTANCES: dict[str, tuple[Severity, str]] = {
     "ranks-seeded-alike": ("warning", "The pipeline's own code gives the ranks equal seeds."),
     "directory-order": ("warning", "Sort the listing."),
     "out-of-order": ("warning", "The loader asks for this with in_order=False."),
+    "shuffled-once": ("warning", "That is harmless for evaluation; training usually wants a new order each epoch."),
     "fixed-noise": ("warning", "That is right for an evaluation set, and wrong for training."),
     "discovered": ("warning", "This matters only if the loader is ever used with spawned workers."),
     "unseen-lock": ("warning", "It may be a kind of lock that cannot be observed."),

@@ -43,7 +43,8 @@ def callers() -> Iterator[FrameType]:
     """Yield the frames of this thread that are not the harness's, the innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        if origin(frame.f_code.co_filename) != "harness":
+        starts_the_server = frame.f_back is None and frame.f_code.co_filename == "<string>"
+        if origin(frame.f_code.co_filename) != "harness" and not starts_the_server:
             yield frame
         frame = frame.f_back
 

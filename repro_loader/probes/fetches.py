@@ -69,13 +69,11 @@ class _Source:
         return self._take(lambda: next(self.original))
 
     def __getitem__(self, index: Any) -> Any:
-        reread.check_sample(self.original, index)
         return self._take(lambda: self.original[index])
 
     def __getitems__(self, indices: Any) -> Any:
         if not getattr(self.original, "__getitems__", None):
             return [self[index] for index in indices]
-        reread.check_batch(self.original, indices)
         if _loads_one_by_one(self.original):
             return [self._take(lambda: self.original.__getitems__([index])[0]) for index in indices]  # noqa: B023
         samples = self.original.__getitems__(indices)
@@ -108,6 +106,7 @@ class _Reader:
 
         began, _thread.fetching = time.monotonic_ns(), True
         try:
+            reread.check_fetch(fetcher, indices)
             with handles.watching_reads(number):
                 batch = fetcher.fetch(indices, source, collate)
         finally:

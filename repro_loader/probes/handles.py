@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from repro_loader.probes import locks
 from repro_loader.probes.context import emit_once, here
 from repro_loader.probes.reach import reachable
 from repro_loader.trace.events import HandleUse
@@ -21,7 +22,7 @@ from repro_loader.trace.fields import is_a
 
 _WATCHED_FETCHES = 4
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
-_MOVES = ("read", "seek", "recv", "send", "execute", "cursor", "fetch", "peek")
+_MOVES = ("read", "seek", "lseek", "recv", "send", "execute", "cursor", "fetch", "peek")
 
 
 @dataclass
@@ -85,10 +86,16 @@ def watching_reads(fetch_number: int) -> Iterator[None]:
         yield
         return
     used: list[_Handle] = []
+    in_turns: list[bool] = []
 
     def on_call(frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call" and function.__name__.startswith(_MOVES) and function.__self__ is not None:
-            used.extend(handle for handle in _inherited if handle.target() is function.__self__)
+            # Readers that take turns may share an offset, as long as no buffer remembers it.
+            locked = any(not lock.identity.startswith("thread:") for lock in locks.held())
+            if locked and not isinstance(function.__self__, (io.BufferedIOBase, io.TextIOBase)):
+                in_turns.append(True)
+            else:
+                used.extend(handle for handle in _inherited if handle.target() is function.__self__)
 
     # Calls show a read that ends at the offset where it began; offsets show a read made from C.
     offsets = [handle.offset() for handle in _inherited]
@@ -98,5 +105,5 @@ def watching_reads(fetch_number: int) -> Iterator[None]:
     finally:
         sys.setprofile(None)
         moved = [handle for handle, old in zip(_inherited, offsets, strict=True) if handle.offset() not in (old, None)]
-        for handle in (used or moved)[:1]:
+        for handle in (used or moved * (not in_turns))[:1]:
             emit_once(HandleUse(handle.path, handle.description))

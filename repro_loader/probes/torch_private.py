@@ -48,13 +48,15 @@ class Fetcher:
         self.stream = getattr(real, "dataset_iter", None)
 
     def fetch(self, indices: Any, source: Any, collate: Callable[[Any], Any]) -> Any:
-        """Fetch from `source` in place of the dataset or its iterator.
+        """Fetch from `source`, if given, in place of the dataset or its iterator.
 
         The stand-ins last for this call only, since torchdata compares these attributes by identity when it saves.
         """
         name = "dataset" if self.stream is None else "dataset_iter"
-        original = source.original = getattr(self._real, name)
-        setattr(self._real, name, source)
+        original = getattr(self._real, name)
+        if source is not None:
+            source.original = original
+            setattr(self._real, name, source)
         self._real.collate_fn = collate
         try:
             return self._fetch(self._real, indices)

@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 
-def _plain(line: str) -> str:
+def plain(line: str) -> str:
     """Users' text stays text: it must not move the cursor or set colours. Paths become relative."""
     here = re.escape(os.getcwd() + os.sep)
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], re.sub(rf'(?<![^ "]){here}', "", line))
 
 
 def finding_title(finding: Finding) -> str:
-    return _plain(f"{finding.severity} {finding.name}: {finding.message}")
+    return plain(f"{finding.severity} {finding.name}: {finding.message}")
 
 
 def finding_lines(finding: Finding) -> Iterator[str]:
@@ -32,9 +32,9 @@ def finding_lines(finding: Finding) -> Iterator[str]:
     rows += [("at", finding.location)] if finding.location else []
     rows += [("fix", finding.fix), ("replay", f"repro-loader replay {finding.replay}")]
     yield finding_title(finding)
-    yield from (_plain(f"  {label:<10} {value}") for label, value in rows)
+    yield from (plain(f"  {label:<10} {value}") for label, value in rows)
     if finding.regression_test:
-        yield from ("", *map(_plain, finding.regression_test.splitlines()))
+        yield from ("", *map(plain, finding.regression_test.splitlines()))
 
 
 def headline(report: Report) -> str:
@@ -44,13 +44,13 @@ def headline(report: Report) -> str:
     found = "".join(f"{counted(severities[name], name)}, " for name in ("error", "warning") if severities[name])
     checks = f"{counted(statuses['passed'], 'check')} passed, {statuses['not-checked']} not checked"
     runs = f"{counted(len(report.traces), 'run')} in {report.seconds:.1f} s, seed {report.seed}"
-    return _plain(f"{outcome} {report.target}: {found}{checks} ({runs})")
+    return plain(f"{outcome} {report.target}: {found}{checks} ({runs})")
 
 
 def detail_lines(report: Report) -> Iterator[str]:
     """Yield what was allowed, noted and left unchecked."""
-    yield from (_plain(f"allowed {finding.name}: {finding.message}") for finding in report.allowed)
-    yield from (_plain(f"note: {note}") for note in report.notes)
+    yield from (plain(f"allowed {finding.name}: {finding.message}") for finding in report.allowed)
+    yield from (plain(f"note: {note}") for note in report.notes)
     reasons: dict[str, list[str]] = {}
     for check in report.checks:
         if check.status == "not-checked":
@@ -58,7 +58,7 @@ def detail_lines(report: Report) -> Iterator[str]:
     if reasons:
         yield "not checked:"
     for reason, names in reasons.items():
-        yield _plain(f"  {', '.join(names) if len(names) < 8 else 'all the rest'}: {reason}")
+        yield plain(f"  {', '.join(names) if len(names) < 8 else 'all the rest'}: {reason}")
 
 
 def report_lines(report: Report) -> Iterator[str]:

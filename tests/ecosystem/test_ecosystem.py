@@ -39,9 +39,9 @@ RECOMMENDED = [
 MISUSED = [
     ("torchdata", "position_counted_after_yield", "resume-mismatch", "repeats 1 sample", ONE_RANK),
     ("datasets", "transform_with_own_generator", "duplicate-randomness", "Two workers", ONE_RANK),
-    ("datasets", "stream_shuffled_per_rank", "shard-overlap", "never delivered", NO_WORKERS),
+    ("datasets", "stream_shuffled_per_rank", "shard-overlap", "never come", NO_WORKERS),
     ("accelerate", "prepared_with_distributed_sampler", "missing-samples", "24 of the 48", NO_WORKERS),
-    ("webdataset", "node_splitter_turned_off", "shard-overlap", "96 samples for 48", NO_WORKERS),
+    ("webdataset", "node_splitter_turned_off", "shard-overlap", "48 deliveries are repeats", NO_WORKERS),
     ("webdataset", "shuffle_buffer_without_seed", "nondeterministic", "clock", ONE_RANK),
     ("lightning", "seed_everything_in_each_worker", "duplicate-randomness", "Two workers", ONE_RANK),
     ("mmengine", "epoch_never_set", "repeated-epoch", "same shuffled order", NO_WORKERS),
