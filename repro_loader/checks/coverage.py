@@ -217,7 +217,7 @@ def _empty_epochs(trace: Trace) -> Iterator[Fact]:
         if not 0 < batch <= size < batch * trace.scenario.readers:
             yield Fact("missing-samples", f"The data has length {size}, yet nothing is delivered.", [trace])
     elif delivered[0] and not all(delivered):
-        message = f"Epoch {delivered.index(False)} delivers nothing: the first used up an iterator, so make it anew in __iter__."
+        message = f"Epoch {delivered.index(False)} delivers nothing: make the used-up iterator anew in __iter__."
         yield Fact("missing-samples", message, [trace])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.statements import Fact, Note, Statements, listed, status
@@ -30,13 +31,13 @@ def judge(evidence: Evidence) -> Statements:
             shape = f"{counted(trace.scenario.ranks, 'rank')} and {counted(trace.scenario.workers, 'worker')}"
             shapes = left_out.setdefault(reason, [])
             shapes += [shape] * (shape not in shapes and not trace.scenario.resume)
-        elif trace.of(Failure):
+        elif trace.of(Failure) and not _only_confirms(evidence, trace):
             for fact in _failure(evidence, trace):
                 crashes += 1
                 # Under the other seeding, the smallest few settle the matter.
                 if crashes <= 3 or not evidence.is_distributed(trace):
-                    yield evidence.under_other_seeding(fact, lambda twin: True)
-        elif trace.of(Hang):
+                    yield evidence.under_other_seeding(fact, partial(_fails_again, evidence, trace))
+        elif trace.of(Hang) and not trace.of(Failure):
             yield from _hang(evidence, trace)
     for reason, shapes in left_out.items():
         yield Note(f"Not run with {listed(shapes, 3)}: {reason}" if shapes else f"Not resumed: {reason}")
@@ -48,6 +49,11 @@ def judge(evidence: Evidence) -> Statements:
     spawned = any(trace.start not in (None, "fork") for trace in evidence.completed)
     yield status("unpicklable", trials or spawned, "no dataset would be sent to a spawned worker")
     yield from (status(name, evidence.completed, "no scenario ran to its end") for name in ("crash", "hang"))
+
+
+def _fails_again(evidence: Evidence, trace: Trace, twin: Trace) -> bool:
+    """A crash that comes and goes is not cured by the seeding."""
+    return evidence.ask(trace.scenario.but(attempt=1)) is None
 
 
 def why_inapplicable(evidence: Evidence, trace: Trace) -> str | None:
@@ -77,6 +83,11 @@ def why_inapplicable(evidence: Evidence, trace: Trace) -> str | None:
     if unanimous and passing and (bool(scenario.resume_on) or counts not in passing):
         return first.error
     return None
+
+
+def _only_confirms(evidence: Evidence, trace: Trace) -> bool:
+    first = evidence.tried(trace.scenario.but(attempt=0))
+    return first is not None and first is not trace and bool(first.of(Failure))
 
 
 def _is_unsupported(failure: Failure) -> bool:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Hashable
 
-from repro_loader.checks.compare import INDEX, batch_difference, columns, id_column
+from repro_loader.checks.compare import INDEX, SAMPLE, batch_difference, columns, id_column
 from repro_loader.checks.determinism import is_repeatable
 from repro_loader.checks.draws import Use, duplicates, repeats, uses
 from repro_loader.checks.effects import Effect, effect_of
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.statements import Fact, Passed, Statements, Unchecked, listed, status
+from repro_loader.trace.digest import combine
 from repro_loader.trace.events import Fetch, Reseed
 from repro_loader.trace.trace import Trace
 
@@ -64,6 +66,20 @@ def _describe(generator: str) -> tuple[str, str]:
     return f"the {name} generator" if name.startswith("global") else f"a {name}", site
 
 
+def _reads_one_stream(evidence: Evidence, trace: Trace, epoch: int, first: Use, second: Use) -> bool:
+    """Readers may each make the whole stream from one seed and keep a share: they then deliver what one reader does."""
+    reference = evidence.reference(trace)
+    same_reader = (first.rank, first.worker) == (second.rank, second.worker)
+    if same_reader or reference.scenario.readers > 1 or reference is trace or epoch >= len(reference.epochs):
+        return False
+    usual = Counter(columns(reference.epochs[epoch]).get(SAMPLE, []))
+    # The reference's prefix holds only the start of each reader's share.
+    steps = len(reference.epochs[epoch][0].fetches) // trace.scenario.readers if reference.truncated else None
+    fetches = [fetch for each in evidence.passes(trace, epoch) for fetch in each.fetches[:steps]]
+    ours: Counter[Hashable] = Counter(combine(sample.fields) for fetch in fetches for sample in fetch.samples)
+    return bool(ours) and (ours - usual).total() <= ours.total() // 8
+
+
 def _unknown(name: str, generator: str) -> Unchecked:
     return Unchecked(
         name, f"{_describe(generator)[0]} gives the same numbers twice, to an effect that could not be told"
@@ -75,6 +91,8 @@ def _duplicates(evidence: Evidence, runs: list[Trace]) -> Statements:
     for trace in runs:
         for epoch in range(len(trace.epochs)):
             for (generator, across_ranks), pair in duplicates(uses(evidence, trace, epoch)).items():
+                if _reads_one_stream(evidence, trace, epoch, *pair):
+                    continue
                 suspects.setdefault(
                     (generator, across_ranks, trace.scenario.seeding * across_ranks), (trace, epoch, *pair)
                 )

@@ -64,7 +64,7 @@ FOLDS: dict[str, tuple[str, ...]] = {
     "shared-handle": ("crash", *_DIFFERENCES, "shard-overlap", "missing-samples", "uneven-ranks", "wrong-length"),
     "lock-overlap": _DIFFERENCES,
     "lock-not-shared": _DIFFERENCES,
-    "mutated-source": ("reused-buffer", *_DEPENDENT),
+    "mutated-source": ("reused-buffer", *_DEPENDENT[1:]),
     "reused-buffer": _DIFFERENCES,
     "duplicate-randomness": ("repeated-epoch", "seed-ignored", *_COUNT_DEPENDENT),
     "repeated-epoch": ("seed-ignored", *_COUNT_DEPENDENT),

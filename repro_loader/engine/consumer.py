@@ -55,6 +55,7 @@ class Consumer:
 
     def take(self, batch: Any) -> None:
         note_rank_draws()
+        watch.hand_back()
         if len(self._kept) == _KEPT_BATCHES or self.count >= _REREAD_BATCHES:
             self._check_oldest()
         described = describe(batch, here.ignore, show=self.count < _SHOWN_BATCHES)
@@ -79,6 +80,7 @@ class Consumer:
         if self.in_epoch:
             self.in_epoch = False
             note_rank_draws()
+            watch.hand_back()
             while self._kept:
                 self._check_oldest()
             emit(EpochEnd(here.epoch, self.truncated, swept))

@@ -27,7 +27,7 @@ _thread = threading.local()
 
 
 def note_rank_draws() -> None:
-    if draws := watch.look(loading=not here.own_loop, fetching=False):
+    if draws := watch.look(fetching=False):
         emit(RankDraws(draws))
 
 

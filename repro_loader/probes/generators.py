@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from repro_loader.probes import generator_kinds as kinds
@@ -30,9 +30,15 @@ class _Watched:
     torch_seed: int | None = None
     fresh: bool = False
     nudged: bool = False
-    # For a global generator: its torch seed at the last look, and what each seeding since then replaced.
-    settled_seed: int | None = None
-    replaced: list[tuple[str, str, str]] = field(default_factory=list)  # name, fingerprint, the seeding's site
+    # For a global generator that was seeded and may yet be restored: its name and fingerprint before that.
+    replaced: tuple[str, str] | None = None
+    clobbered_at: str = ""  # where loading seeded it in the rank
+    settled_seed: int | None = None  # its torch seed when the trainer last had it
+
+    def put_back(self) -> None:
+        if self.replaced:
+            self.name, self.fresh = self.replaced[0], False
+        self.replaced, self.clobbered_at = None, ""
 
     def sync(self) -> None:
         self.fingerprint, self.torch_seed = kinds.fingerprint(self.generator), kinds.torch_seed(self.generator)
@@ -81,8 +87,9 @@ class Watch:
                 if len(self._others) >= _MAX_WATCHED:
                     del self._others[next(iter(self._others))]
                 watched = self._others[id(generator)] = _Watched(generator, name)
-            if watched.global_name and self.active:
-                watched.replaced = [*watched.replaced, (watched.name, watched.fingerprint, trainer_site)]
+            if watched.global_name and self.active and not watched.clobbered_at:
+                watched.replaced = watched.replaced or (watched.name, watched.fingerprint)
+                watched.clobbered_at = trainer_site
             watched.name, watched.fresh, watched.nudged = name, True, False
             if here.iterating:
                 self._nudge_early(watched)
@@ -91,11 +98,19 @@ class Watch:
 
     def restored(self, generator: Any) -> None:
         with self._lock:
-            if self.active and here.iterating and (watched := self._find(generator)):
-                watched.sync()
-                if watched.replaced:
-                    watched.name, watched.fresh = watched.replaced[0][0], False
-                    watched.replaced = []
+            if here.iterating and (watched := self._find(generator)):
+                watched.put_back()
+                if self.active:
+                    watched.sync()
+
+    def hand_back(self) -> None:
+        """Call this where the trainer gets control. Any save and restore around the loading is over by then."""
+        with self._lock:
+            for watched in self._globals.values():
+                seed = kinds.torch_seed(watched.generator)
+                if watched.clobbered_at or (seed != watched.settled_seed and not here.own_loop):
+                    emit_once(Reseed(watched.global_name, watched.clobbered_at))
+                watched.replaced, watched.clobbered_at, watched.settled_seed = None, "", seed
 
     def begin_epoch(self) -> None:
         """Forget what was drawn so far, and look closely again."""
@@ -106,9 +121,9 @@ class Watch:
                 self._nudge_early(watched)
                 watched.sync()
                 watched.fresh, watched.settled_seed = False, watched.torch_seed
-                watched.replaced = []
+                watched.replaced, watched.clobbered_at = None, ""
 
-    def look(self, step: int | None = None, *, loading: bool = True, fetching: bool = True) -> list[Draw]:
+    def look(self, step: int | None = None, *, fetching: bool = True) -> list[Draw]:
         """Return the draws since the last look."""
         if not self.active or not here.iterating:
             return []
@@ -117,7 +132,10 @@ class Watch:
             for watched in self._all():
                 self._note_draw(watched)
                 if watched.global_name:
-                    self._note_reseeding(watched, loading)
+                    if watched.replaced and watched.fingerprint == watched.replaced[1]:  # by a call that we cannot hook
+                        watched.put_back()
+                    elif not watched.clobbered_at:
+                        watched.replaced = None
                 elif sys.getrefcount(watched.generator) <= 2:  # NumPy's generators take no weak references
                     del self._others[id(watched.generator)]
                 watched.fresh = False
@@ -151,17 +169,6 @@ class Watch:
             start += watched.fingerprint if watched.global_name and watched.fresh else ""
             self._draws.append(Draw(watched.name, start, watched.fresh, id(watched.generator)))
             watched.fresh = False
-
-    def _note_reseeding(self, watched: _Watched, loading: bool) -> None:
-        sites = [site for _, _, site in watched.replaced if site]
-        put_back = watched.replaced and watched.fingerprint == watched.replaced[0][1]
-        unhooked = loading and here.in_rank and not watched.replaced and watched.torch_seed != watched.settled_seed
-        if (sites and not put_back) or unhooked:
-            emit_once(Reseed(watched.global_name, sites[0] if sites else ""))
-        if put_back:
-            watched.name = watched.replaced[0][0]
-        watched.replaced = []
-        watched.settled_seed = watched.torch_seed
 
     def _nudge_early(self, watched: _Watched) -> None:
         if here.scenario.experiment == "nudge":

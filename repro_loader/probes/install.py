@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -48,7 +49,9 @@ def install(context: Context) -> None:
     for probe in probes:
         active.enter_context(probe)
     active.enter_context(Patches()).wrap(BaseProcess, "_bootstrap", _start_process)
+    inherit("repro_loader.pause", _PauseCollections())
     inherit("repro_loader.probes", _Reinstall())
+    active.callback(inherit, "repro_loader.pause", None)
     active.callback(inherit, "repro_loader.probes", None)
 
 
@@ -82,6 +85,13 @@ def offer_stacks(who: str) -> None:
         os.write(descriptor, f"{who}\n".encode())
 
 
+class _PauseCollections:
+    """Unpickled just before a spawned process imports torch, during which collections only waste time."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return gc.disable, ()
+
+
 class _Reinstall:
     """Patches are inherited only under fork. Unpickling this object installs them again."""
 
@@ -90,6 +100,8 @@ class _Reinstall:
 
 
 def _reinstall(context: Context) -> _Reinstall:
+    gc.freeze()
+    gc.enable()
     install(context)
     install_devices()
     active.enter_context(marking_named_sections())

@@ -154,19 +154,28 @@ def _file_use(path: str) -> LockUse:
     return LockUse(f"file:{path}", name if name.startswith("env.lock(") else f"file lock on {path}")
 
 
+def _path_of(descriptor: int) -> str:
+    # By path where possible, since filelock removes its file and makes a new one for each holder.
+    try:
+        if sys.platform == "linux":
+            return os.readlink(f"/proc/self/fd/{descriptor}").removesuffix(" (deleted)")
+        return f"inode {os.fstat(descriptor).st_ino}"
+    except OSError:  # it has been closed
+        return ""
+
+
 def _lock_file(original: Any, file: Any, operation: int, *args: Any) -> Any:
     import fcntl
 
     descriptor = file if isinstance(file, int) else file.fileno()
-    link = f"/dev/fd/{descriptor}"
-    path = os.path.realpath(link).removesuffix(" (deleted)")
+    path = _path_of(descriptor)
     if operation & fcntl.LOCK_UN:
         _release(_file_use(path).identity)
     if not operation & fcntl.LOCK_EX:
         return original(file, operation, *args)
 
     def still_open() -> bool:  # closing the file releases the lock with no further call
-        return os.path.realpath(link).removesuffix(" (deleted)") == path
+        return _path_of(descriptor) == path
 
     return _acquire(
         _file_use(path), lambda: original(file, operation, *args), not operation & fcntl.LOCK_NB, still_open

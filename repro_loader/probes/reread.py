@@ -63,8 +63,10 @@ def _described(sample: Any) -> Description:
 def _stored(dataset: Any) -> dict[str, str]:
     stored = {}
     for path, value in reachable({"dataset": dataset}, _STORE_WIDTH):
-        # A scalar that is a direct attribute is a counter or a cursor rather than data.
-        if is_array(value) or (type(value) in SCALARS and "[" in path):
+        # A lone value that is a direct attribute is a counter or a cursor rather than data.
+        if (is_array(value) and ("[" in path or getattr(value, "shape", None) not in ((), (1,)))) or (
+            type(value) in SCALARS and "[" in path
+        ):
             stored[path] = digest_leaf(value)[0]
         elif type(value) is list and "[" in path:
             stored[path] = f"{len(value)} items"

@@ -1,13 +1,15 @@
 """Findings name their cause, and draws are judged by what they do."""
 
+import itertools
 import os
 import random
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
-from harness_parts import Rows, found, judge, sharded, worker
+from harness_parts import Rows, Stream, check_named, found, judge, sharded, worker
 from torch.utils.data import DataLoader, IterableDataset
 
 
@@ -72,6 +74,58 @@ class Shuffled(IterableDataset):
 def test_a_shared_shuffle_is_right_and_shared_noise_is_wrong(noise, expected):
     report = judge(lambda env: DataLoader(Shuffled(env, noise), 4, num_workers=env.num_workers), "randomness", ranks=1)
     assert found(report) == expected
+
+
+def test_readers_may_each_make_the_whole_stream_and_keep_a_share():
+    def make(reader, team):
+        rng = np.random.default_rng(0)
+        return itertools.islice((rng.normal(size=2) for _ in range(24)), reader, None, team)
+
+    report = judge(
+        lambda env: DataLoader(Stream(make), 4, num_workers=env.num_workers), "randomness", ranks=1, epochs=1
+    )
+    assert (found(report), check_named(report, "duplicate-randomness").status) == ({}, "passed")
+
+
+def test_a_shuffle_that_is_made_once_warns_and_a_cached_epoch_fails():
+    def once(env):
+        return DataLoader(Rows(), 4, sampler=random.sample(range(24), 24))
+
+    def cached(env):
+        batches = itertools.cycle(DataLoader(Rows(), 4, shuffle=True))
+        for _ in env.epochs():
+            yield from itertools.islice(batches, 6)
+
+    options = {"profile": "standard", "ranks": 1, "workers": 0}
+    assert found(judge(once, "randomness", **options)) == {"repeated-epoch": "warning"}
+    assert found(judge(cached, "randomness", **options)) == {"repeated-epoch": "error"}
+
+
+def test_a_collate_function_that_pads_stored_lists_in_place():
+    def pad(rows):
+        for row in rows:
+            row += [0] * (4 - len(row))
+        return torch.tensor(rows)
+
+    rows = [[number] * (1 + number % 3) for number in range(12)]
+    (finding,) = judge(lambda env: DataLoader(rows, 4, collate_fn=pad), "state", ranks=1, workers=0).findings
+    assert (finding.name, "dataset[0]" in finding.message) == ("mutated-source", True)
+
+
+@pytest.mark.parametrize(("guarded", "expected"), [(True, {}), (False, {"shared-handle": "error"})])
+def test_workers_may_share_an_offset_if_they_take_turns(guarded, expected, tmp_path):
+    (tmp_path / "records").write_bytes(bytes(range(24)))
+
+    def build(env):
+        file, lock = (tmp_path / "records").open("rb", buffering=0), env.lock("file") if guarded else nullcontext()
+
+        def read(index):
+            with lock:
+                return file.seek(index), file.read(1)
+
+        return sharded(Extra(read), env)
+
+    assert found(judge(build, "state", ranks=1, workers=2, start="fork")) == expected
 
 
 class Keyed(Rows):

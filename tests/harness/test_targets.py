@@ -185,6 +185,16 @@ def test_a_factor_that_the_target_ignores_is_not_checked():
     assert {run["workers"] for run in report.to_json()["runs"]} == {0}
 
 
+def test_a_loop_with_a_fixed_number_of_steps_is_no_overlap():
+    def loop(env):
+        loader = sharded(Rows(), env, shuffle=False)
+        batches = (batch for _ in itertools.count() for batch in loader)
+        for _ in env.epochs():
+            yield from itertools.islice(batches, 6)
+
+    assert found(judge(loop, "coverage", workers=0)) == {}
+
+
 def test_a_torch_without_our_hooks_is_noticed(monkeypatch):
     assert torch_private.missing_hook() is None
     monkeypatch.delattr(torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index")
