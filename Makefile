@@ -10,7 +10,7 @@ demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo/run_demo.py
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -97,7 +97,7 @@ def log_broken(env):
 
 
 def log_fixed(env):
-    return DataLoader(ShardedStream(LINES), batch_size=2, num_workers=env.num_workers)
+    return DataLoader(ShardedStream(LINES, batch_size=2), batch_size=2, num_workers=env.num_workers)
 
 
 # Pinning: a background thread that pins ahead of the training step

@@ -17,6 +17,7 @@ import psutil
 
 from repro_loader.probes.context import emit, here
 from repro_loader.probes.patching import Patches
+from repro_loader.probes.torch_private import forget_ended_workers
 from repro_loader.trace.events import Census
 
 SEGMENTS = "segments"  # the file that lists the shared memory that a run has made
@@ -58,6 +59,7 @@ def _holdings() -> dict[str, list[str]]:
 
 
 def take_census(moment: str) -> None:
+    forget_ended_workers()
     gc.collect()
     deadline, before = time.monotonic() + _SETTLE_SECONDS, _previous.get(os.getpid(), {})
     while True:

@@ -1,7 +1,8 @@
-"""Every use of a private name of torch. Read against torch 2.13; the tests also ran on the versions in the docs."""
+"""Every use of a private name of torch. Read against torch 2.13, and also run on 2.11."""
 
 from __future__ import annotations
 
+import atexit
 import copy
 import multiprocessing
 import sys
@@ -140,6 +141,13 @@ def inside_loader() -> bool:
     while frame and frame.f_globals is not vars(dataloader):
         frame = frame.f_back
     return frame is not None
+
+
+def forget_ended_workers() -> None:
+    """torch 2.11 keeps each persistent worker of a pinning loader, and so its pipes, in an exit handler."""
+    kind = getattr(dataloader, "_MultiProcessingDataLoaderIter", None)
+    if handler := getattr(kind, "_clean_up_worker", None):
+        atexit.unregister(handler)
 
 
 def start_method(loader: DataLoader[Any]) -> str:

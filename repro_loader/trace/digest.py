@@ -1,4 +1,7 @@
-"""Digests of data. They depend on values, types and shapes, never on an address, a stride or a device."""
+"""Digests of data. They depend on values, types and shapes, never on an address, a stride or a device.
+
+Snapshots store them, so a change to any digest's value needs a new snapshot format.
+"""
 
 from __future__ import annotations
 
