@@ -31,7 +31,7 @@ def test_the_page_shows_only_examples_that_run():
 
 def test_public_names():
     names = ["DeviceUse", "Fetch", "NumberedDataset", "NumberedStream", "SeededDelay", "SimulatedDevices"]
-    assert testing.__all__ == [name for name in dir(testing) if not name.startswith("_")] == names
+    assert testing.__all__ == [name for name in dir(testing) if name[0].isalpha()] == names
 
 
 def test_numbered_samples():
