@@ -20,7 +20,7 @@ from repro_loader.trace.trace import Trace
 
 OTHER_HASH_SEED = 2
 # DistributedSampler adds the epoch to the seed, so neighbouring seeds would overlap. Users multiply seeds, so not huge.
-_SEED_DISTANCE = 1009
+SEED_DISTANCE = 1009
 _SCOUT_BATCHES = 2000
 _SHORT_EPOCH = 256  # up to here, every run reads whole epochs
 _PREFIX = 32
@@ -140,7 +140,7 @@ class Planner:
             if limits.sweep:
                 yield self._best(shapes, 0).but(seeding="per-rank", sweep=True)
         if thorough and "randomness" in families:
-            yield small.but(seed=(small.seed + _SEED_DISTANCE) % 2**32)
+            yield small.but(seed=(small.seed + SEED_DISTANCE) % 2**32)
         if "state" in families:
             yield small.but(experiment="reread", epochs=1, max_batches=min(limits.brief, _PREFIX))
         if "resources" in families:

@@ -38,6 +38,14 @@ def judge(evidence: Evidence) -> Statements:
     yield status("wrong-length", sized, "the pipeline has no length" if passes else "no whole epoch ran")
 
 
+def uneven_message(epoch: int) -> str:
+    return f"Ranks get different numbers of batches in epoch {epoch}, which would hang a training collective."
+
+
+def length_message(declared: int | None, rank: int, batches: int, epoch: int) -> str:
+    return f"len() says {declared}, but rank {rank} gets {counted(batches, 'batch')} in epoch {epoch}."
+
+
 def _is_whole(each: Pass) -> bool:
     return each.ended and (not each.truncated or bool(each.swept))
 
@@ -50,12 +58,9 @@ def _uneven(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
     for epoch, passes in enumerate(trace.epochs):
         most = max(map(_steps, passes))
         if any(_is_whole(each) and _steps(each) < most for each in passes):
-            message = (
-                f"Ranks get different numbers of batches in epoch {epoch}, which would hang a training collective."
-            )
             shares = (f"rank {each.rank}: {_steps(each)}{'' if _is_whole(each) else ' or more'}" for each in passes)
             exact = "exact-coverage" if evidence.options.coverage == "exact" else ""
-            yield Fact("uneven-ranks", message, [trace], [listed(shares, 8)], circumstance=exact)
+            yield Fact("uneven-ranks", uneven_message(epoch), [trace], [listed(shares, 8)], circumstance=exact)
 
 
 def _replica_mismatch(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
@@ -78,6 +83,6 @@ def _wrong_length(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
         streams = [loader for loader in loaders_in(trace, epoch) if loader.stream and (loader.batch_size or 1) > 1]
         extra = declared - batches if streams and streams[0].drop_last else batches - declared
         partial = bool(streams) and 0 < extra < streams[0].workers
-        message = f"len() says {declared}, but rank {rank} gets {counted(batches, 'batch')} in epoch {epoch}."
+        message = length_message(declared, rank, batches, epoch)
         facts.append(Fact("wrong-length", message, [trace], circumstance="partial-batches" if partial else ""))
     yield from sorted(facts, key=lambda fact: fact.circumstance)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from repro_loader.checks.coverage import SINGLE_GPU, SMALLEST_EXPECTED_SHARE
 from repro_loader.checks.statements import Fact, Note, Passed, Statements, Unchecked, listed, status
+from repro_loader.checks.steps import length_message, uneven_message
 from repro_loader.checks.tally import breach
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import counted
@@ -56,15 +57,13 @@ def _irregular(tally: IndexTally) -> bool:
 def _steps(trace: Trace, tally: IndexTally, options: Options) -> Iterator[Fact]:
     if len(set(tally.steps)) > 1:
         ends = [f"rank {tally.steps.index(count)}: {count}" for count in (max(tally.steps), min(tally.steps))]
-        message = (
-            f"Ranks get different numbers of batches in epoch {tally.epoch}, which would hang a training collective."
-        )
+        message = uneven_message(tally.epoch)
         yield Fact(
             "uneven-ranks", message, [trace], [listed(ends)], "", "exact-coverage" * (options.coverage == "exact")
         )
     for rank, (declared, steps) in enumerate(zip(tally.declared, tally.steps, strict=True)):
         if declared not in (None, steps):
-            message = f"len() says {declared}, but rank {rank} gets {counted(steps, 'batch')} in epoch {tally.epoch}."
+            message = length_message(declared, rank, steps, tally.epoch)
             yield Fact("wrong-length", message, [trace])
             return
 

@@ -34,7 +34,7 @@ class Job:
     @classmethod
     def pack(cls, target: Any, options: Options, virtual: list[Scenario] | None = None) -> Job:
         if not (
-            isinstance(target, (str, Script)) or callable(target) or hasattr(target, "__iter__") or _is_indexed(target)
+            isinstance(target, (str, Script)) or callable(target) or hasattr(target, "__iter__") or is_indexed(target)
         ):
             raise UsageError(f"the target is {target!r}; expected a loader, dataset or sampler, or a function for one")
         if is_a(target, "torch.utils.data", "DataLoader"):
@@ -70,7 +70,7 @@ class Job:
         return self.named[role].load() if role in self.named else self.cargo.unpacked.get(role)
 
 
-def _is_indexed(value: Any) -> bool:
+def is_indexed(value: Any) -> bool:
     return hasattr(value, "__getitem__") and hasattr(value, "__len__")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler, default_collate
 
+from repro_loader.engine.job import is_indexed
 from repro_loader.errors import UsageError
 from repro_loader.probes import torch_private
 from repro_loader.probes.callsite import origin_of
@@ -104,9 +105,8 @@ def build(target: Any, env: Env, params: Mapping[str, Any]) -> Pipeline:
 
 
 def _is_dataset(value: Any) -> bool:
-    indexed = hasattr(value, "__getitem__") and hasattr(value, "__len__")
     return isinstance(value, Dataset) or (
-        indexed and (hasattr(value, "__getitems__") or not hasattr(value, "__iter__"))
+        is_indexed(value) and (hasattr(value, "__getitems__") or not hasattr(value, "__iter__"))
     )
 
 

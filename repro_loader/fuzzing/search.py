@@ -17,6 +17,7 @@ from repro_loader.checks.statements import Statement
 from repro_loader.errors import UsageError
 from repro_loader.fuzzing.shrinking import Shrinker, magnitude
 from repro_loader.fuzzing.trials import Outcome, OutOfBudget, Trials
+from repro_loader.planning import SEED_DISTANCE
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.events import Fetch
 
@@ -95,7 +96,7 @@ class Search:
         scenarios = strategies.scenarios(
             ranks=st.sampled_from(self._ranks),
             workers=st.sampled_from(self._workers),
-            seed=st.integers(0, 3).map(lambda step: (options.seed + 1009 * step) % 2**32),
+            seed=st.integers(0, 3).map(lambda step: (options.seed + SEED_DISTANCE * step) % 2**32),
             epochs=st.just(self._plain.epochs),
             **parts,
         )

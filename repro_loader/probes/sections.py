@@ -42,7 +42,6 @@ class _Observer:
         key = (os.getpid(), name, guarded)
         self._visits[key] += 1
         if here.scenario.delays and self._visits[key] <= _STALLED_VISITS:
-            visit.stalled = True
             delays.pause("section", _BRIEF_STALL if guarded else _STALL)
 
     def leave(self, name: str) -> None:

@@ -269,7 +269,6 @@ class SectionVisit(Event):
     left: int
     locks: list[LockUse] = field(default_factory=list)  # held from entry to exit
     site: str = ""
-    stalled: bool = False
 
     def overlaps(self, other: SectionVisit) -> bool:
         return self.entered < other.left and other.entered < self.left
