@@ -4,6 +4,9 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
+# Each rank imports the tests' modules afresh, and would otherwise compile them too.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench
 
 demo: $(VENV)/installed-demo

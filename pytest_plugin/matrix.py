@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import multiprocessing
 
 import pytest
 
 from repro_loader.errors import UsageError
 from repro_loader.scenario.options import Options
-from repro_loader.scenario.profiles import MAX_PROCESSES, PROFILES
+from repro_loader.scenario.platform import START_METHODS
+from repro_loader.scenario.profiles import PROFILES, USUAL_PROCESSES
 from repro_loader.scenario.scenario import Scenario
 
 from .marker import choices_for
@@ -19,14 +19,13 @@ def scenarios(options: Options) -> list[Scenario]:
     """Return the product of what the user chose, with a profile's slow or large corners left out."""
     profile = PROFILES[options.profile]
     group = options.replicas if isinstance(options.replicas, int) else 1
-    base = Scenario(seed=options.seed, epochs=options.epochs or profile.epochs, seeding=options.seeding or "same")
-    base = base.but(max_batches=options.max_batches or base.max_batches)
+    base = options.scenario()
     counts = itertools.product(
         options.ranks or [ranks * group for ranks in profile.ranks], options.workers or profile.workers
     )
     shapes = [base.but(ranks=ranks, workers=workers) for ranks, workers in counts]
     if not (options.ranks and options.workers):
-        shapes = [shape for shape in shapes if shape.processes <= MAX_PROCESSES] or shapes[:1]
+        shapes = [shape for shape in shapes if shape.processes <= USUAL_PROCESSES] or shapes[:1]
     if options.start:
         return [shape.but(start=start) for shape in shapes for start in options.start]
     # Each spawned worker imports torch, so one small shape stands for the other start methods.
@@ -39,12 +38,11 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
         options = Options.parse(choices_for(metafunc.config, metafunc.definition).options)
     except UsageError as error:
         raise pytest.fail.Exception(f"repro_scenario: {error}", pytrace=False) from None
-    available = multiprocessing.get_all_start_methods()
     cases = [
         pytest.param(
             each,
             id=f"ranks{each.ranks}-workers{each.workers}-{each.start}",
-            marks=pytest.mark.skipif(each.start not in available, reason=f"this platform has no {each.start}"),
+            marks=pytest.mark.skipif(each.start not in START_METHODS, reason=f"this platform has no {each.start}"),
         )
         for each in scenarios(options)
     ]

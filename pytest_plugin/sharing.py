@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import itertools
 import json
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
-import psutil
 import pytest
+
+from repro_loader.engine.runner import usable_cores
 
 from .results import Result
 
@@ -32,7 +32,7 @@ def _common_folder(config: pytest.Config) -> Path | None:
 @contextmanager
 def turn_to_launch(config: pytest.Config) -> Iterator[None]:
     """Wait until fewer workers than cores are running ranks. Waiting first keeps a time-out meaningful."""
-    cores = (len(psutil.Process().cpu_affinity() or ()) if psutil.LINUX else os.cpu_count()) or 1
+    cores = usable_cores()
     with ExitStack() as held:
         if getattr(config, "workerinput", {}).get("workercount", 1) > cores and (folder := _common_folder(config)):
             for core in itertools.cycle(range(cores)):

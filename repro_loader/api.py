@@ -10,7 +10,6 @@ from repro_loader.investigation import investigate, investigate_disjoint, invest
 from repro_loader.report.model import Report
 from repro_loader.scenario.names import FAMILIES
 from repro_loader.scenario.options import Options
-from repro_loader.scenario.profiles import PROFILES
 from repro_loader.scenario.scenario import Delays, Scenario
 from repro_loader.trace.trace import Trace
 
@@ -83,7 +82,8 @@ def assert_disjoint(train: Any, validation: Any, **options: Any) -> Report:
 def record(target: Any, **options: Any) -> Trace:
     """Run one scenario and return its trace, for assertions of your own.
 
-    `ranks`, `workers` and `start` take one value each, and default to 1, 0 and fork. There are no delays unless
+    `ranks`, `workers` and `start` take one value each, and default to 1, 0 and fork (spawn on macOS and Windows).
+    There are no delays unless
     `delays` is given. A crash or a hang raises `CheckFailed`, and a scenario that does not apply `NotChecked`.
     """
     __tracebackhide__ = True
@@ -93,13 +93,9 @@ def record(target: Any, **options: Any) -> Trace:
     for name, values in counts.items():
         if len(values) > 1:
             raise UsageError(f"{name}: record runs one scenario, but got {values}")
-    scenario = given or Scenario(
+    scenario = given or parsed.scenario(
         **{name: values[0] for name, values in counts.items()},
-        seed=parsed.seed,
-        epochs=parsed.epochs or PROFILES[parsed.profile].epochs,
-        seeding=parsed.seeding or "same",
         delays={"off": None, "stalls": Delays("stall-worker")}.get(parsed.delays, Delays("jitter")),
-        max_batches=parsed.max_batches or Scenario.max_batches,
     )
     report = investigate(target, Options.parse({**parsed.given(), "seeding": scenario.seeding}), [], [scenario])
     report.raise_for_errors()

@@ -51,13 +51,10 @@ def attach(target: Any, options: Options) -> Report:
 
 
 def _first_runs(target: Any, options: Options, group: LiveGroup) -> list[Scenario]:
-    scenario = Scenario(
+    scenario = options.scenario(
         ranks=group.ranks,
         workers=max(options.workers or [getattr(target, "num_workers", 2)]),
         start=multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0],
-        seed=options.seed,
-        epochs=options.epochs or 2,
-        seeding=options.seeding or "same",
         max_batches=options.max_batches or _BATCHES,
         sweep=True,
     )

@@ -12,7 +12,6 @@ from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.resume import can_resume
 from repro_loader.checks.statements import Note, Statement
 from repro_loader.checks.verdict import Graded, decide
-from repro_loader.engine import client
 from repro_loader.engine.job import name_of
 from repro_loader.engine.modules import load_named
 from repro_loader.engine.runner import Runner
@@ -22,6 +21,7 @@ from repro_loader.report.catalog import CATALOG
 from repro_loader.report.model import Check, Finding, Report
 from repro_loader.scenario.names import FAMILIES, FAMILY_OF
 from repro_loader.scenario.options import Options
+from repro_loader.scenario.platform import USUAL_START
 from repro_loader.scenario.profiles import PROFILES
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.scenario.script import Script
@@ -46,7 +46,7 @@ def gather(
     planner = Planner(evidence, chosen)
     with Runner(target, options) as runner:
         if scenarios is None and "determinism" in chosen and PROFILES[options.profile].thorough:
-            client.warm_up(OTHER_HASH_SEED)
+            runner.warm_up(OTHER_HASH_SEED)
         todo = list(planner.next_runs() if scenarios is None else scenarios)
         while todo and not runner.hung:
             evidence.add(runner.run(todo, _reporter(progress, len(evidence.traces), len(todo))))
@@ -55,7 +55,7 @@ def gather(
                 todo = evidence.wanted
     if runner.hung:
         statements = [*families.judge(evidence, chosen), Note("The hang ended the matrix; some scenarios did not run.")]
-    return evidence, statements
+    return evidence, [*statements, *planner.notes]
 
 
 def _reporter(progress: Progress | None, before: int, planned: int) -> Callable[[Trace], None]:
@@ -77,8 +77,8 @@ def examine(
     plain = scenario.but(delays=None, habit=None, resume=(), resume_on=None)
     fewest = min(options.ranks or [options.replicas if isinstance(options.replicas, int) else scenario.ranks])
     smallest = plain.but(ranks=min(fewest, scenario.ranks), workers=min(*(options.workers or [0]), scenario.workers))
-    smallest = smallest.but(start="fork", persistent_workers=False, prefetch_factor=None)
-    evidence.add(run(dict.fromkeys((smallest, plain.but(start="fork"), plain))))
+    smallest = smallest.but(start=USUAL_START, persistent_workers=False, prefetch_factor=None)
+    evidence.add(run(dict.fromkeys((smallest, plain.but(start=USUAL_START), plain))))
     unbroken = evidence.find(plain)
     todo = [scenario] if unbroken and (not scenario.resume or (can_resume(unbroken) and unbroken.epochs)) else []
     if unbroken and todo and scenario.resume:
@@ -133,8 +133,7 @@ def investigate(
     progress: Progress | None = None,
 ) -> Report:
     if scenarios is None and options.virtual_ranks:
-        base = Scenario(seed=options.seed, epochs=options.epochs or 2, seeding=options.seeding or "same", virtual=True)
-        scenarios = [base.but(ranks=ranks) for ranks in sorted(options.virtual_ranks)]
+        scenarios = [options.scenario(ranks=ranks, virtual=True) for ranks in sorted(options.virtual_ranks)]
     if scenarios and scenarios[0].virtual:
         return _investigate_virtually(target, options, scenarios)
     began, chosen = time.monotonic(), _with_failures(chosen)
@@ -146,7 +145,7 @@ def investigate(
 
 def investigate_disjoint(first: Any, second: Any, options: Options) -> Report:
     began, sides, statements = time.monotonic(), [], []
-    options = Options.parse({"start": "fork", **options.given()})
+    options = Options.parse({"start": USUAL_START, **options.given()})
     for target in (first, second):
         evidence, said = gather(target, options, ["failures"])
         if not options.seeding:  # a split that follows the global seed differs between ranks that are seeded apart

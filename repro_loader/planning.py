@@ -5,15 +5,16 @@ Planning goes in steps, each from the traces so far: a scout, then rank and work
 
 from __future__ import annotations
 
-import multiprocessing
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 
+from repro_loader.bounding import Bounds, bounds_for
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.resources import CENSUSES
 from repro_loader.checks.resume import can_resume
+from repro_loader.checks.statements import Note
 from repro_loader.errors import UsageError
-from repro_loader.scenario.profiles import MAX_PROCESSES, PROFILES
+from repro_loader.scenario.platform import CAN_FORK, START_METHODS, USUAL_START
+from repro_loader.scenario.profiles import PROFILES, USUAL_PROCESSES, Profile
 from repro_loader.scenario.scenario import BETWEEN_EPOCHS, Delays, Position, Scenario
 from repro_loader.trace.events import Failure
 from repro_loader.trace.trace import Trace
@@ -22,17 +23,8 @@ OTHER_HASH_SEED = 2
 # DistributedSampler adds the epoch to the seed, so neighbouring seeds would overlap. Users multiply seeds, so not huge.
 SEED_DISTANCE = 1009
 _SCOUT_BATCHES = 2000
-_SHORT_EPOCH = 256  # up to here, every run reads whole epochs
-_PREFIX = 32
-_PREFIX_SECONDS = 0.5
-_DEVICE_BATCHES = 8
-
-
-@dataclass
-class _Limits:
-    whole: int  # for the runs that judge coverage
-    brief: int  # for those that are only compared
-    sweep: bool = False
+_FEW_BATCHES = 8  # enough for an experiment that looks at single batches
+_REREAD_BATCHES = _RESUME_POINTS = 32
 
 
 class Planner:
@@ -40,18 +32,20 @@ class Planner:
         self._evidence, self._families = evidence, families
         options = self._options = evidence.options
         profile = self._profile = PROFILES[options.profile]
-        step = options.replicas if isinstance(options.replicas, int) else 1
-        usual = [ranks * step for ranks in profile.ranks if ranks <= 2 or ranks * step <= MAX_PROCESSES // 2]
-        self._ranks = sorted(options.ranks or ([2, 4] if callable(options.replicas) else usual))
-        self._workers = sorted(options.workers or profile.workers)
-        wanted = options.start or profile.start
-        self._starts = sorted(
-            set(wanted) & set(multiprocessing.get_all_start_methods()), key=("fork", "spawn", "forkserver").index
-        )
+        self._choose_counts(profile)
+        wanted = options.start or (USUAL_START, *profile.start)
+        self._starts = [start for start in START_METHODS if start in wanted]
         if not self._starts:
             raise UsageError(f"start: this platform has no {' or '.join(wanted)}")
-        epochs, seeding = options.epochs or profile.epochs, options.seeding or "same"
-        self._base = Scenario(start=self._starts[0], seed=options.seed, epochs=epochs, seeding=seeding)
+        self._base = options.scenario(start=self._starts[0])
+        self.notes: list[Note] = []
+
+    def _choose_counts(self, profile: Profile) -> None:
+        options = self._options
+        step = options.replicas if isinstance(options.replicas, int) else 1
+        usual = [ranks * step for ranks in profile.ranks if ranks <= 2 or ranks * step <= USUAL_PROCESSES // 2]
+        self._ranks = sorted(options.ranks or ([2, 4] if callable(options.replicas) else usual))
+        self._workers = sorted(options.workers or profile.workers)
 
     def next_runs(self) -> list[Scenario]:
         """Return the scenarios of the first step that is not done."""
@@ -61,7 +55,8 @@ class Planner:
         return []
 
     def _steps(self) -> Iterator[list[Scenario]]:
-        limit = self._options.max_batches or _SCOUT_BATCHES
+        limit = min(self._options.max_batches or _SCOUT_BATCHES, _SCOUT_BATCHES)
+        self._choose_counts(self._profile)
         for ranks, workers in self._shapes(self._ranks[0], self._workers[0]):
             scenario = self._base.but(ranks=ranks, workers=workers, epochs=1, experiment="scout", max_batches=limit)
             yield [scenario]
@@ -73,14 +68,15 @@ class Planner:
         else:
             yield list(self._device_runs([self._base.but(ranks=r, workers=w) for r, w in self._shapes(0, 0)]))
             return
-        limits = self._limits(scout)
-        base = self._base.but(max_batches=limits.whole)
-        shapes = [
-            base.but(ranks=r, workers=w, sweep=limits.sweep and w == workers) for r, w in self._shapes(ranks, workers)
-        ]
+        bounds = self._evidence.remember(scout, lambda: bounds_for(scout, self._options.max_batches, self._workers[-1]))
+        if bounds.costly and self._options.profile == "standard" and (ranks, workers) == self._shapes(0, 0)[0]:
+            self._choose_counts(PROFILES["quick"])
+            self.notes = [Note("The pipeline is slow, so fewer counts ran; ranks= and workers= choose others.")]
+        shapes = [self._base.but(ranks=r, workers=w, **bounds.whole._asdict()) for r, w in self._shapes(ranks, workers)]
+        shapes = [shape.but(sweep=False) if bounds.indexed and shape.workers != workers else shape for shape in shapes]
         yield shapes
         if working := [trace for shape in shapes if (trace := self._evidence.find(shape))]:
-            yield list(self._variations(working, limits))
+            yield list(self._variations(working, bounds))
 
     def _shapes(self, least_ranks: int, least_workers: int) -> list[tuple[int, int]]:
         """Vary each count alone, then both."""
@@ -89,38 +85,16 @@ class Planner:
         shapes = {(ranks[0], count) for count in workers} | {(count, workers[0]) for count in ranks}
         for count in ranks[1:]:
             chosen = self._options.ranks and self._options.workers
-            fitting = [each for each in workers if chosen or count * (1 + each) <= MAX_PROCESSES] or workers[:1]
+            fitting = [each for each in workers if chosen or count * (1 + each) <= USUAL_PROCESSES] or workers[:1]
             modest = [each for each in fitting if each][:2] if count == ranks[1] else []
             shapes |= {(count, each) for each in modest}
             if not modest or count == ranks[-1]:
                 shapes.add((count, fitting[-1]))
         return sorted(shapes)
 
-    def _limits(self, scout: Trace) -> _Limits:
-        if chosen := self._options.max_batches:
-            return _Limits(chosen, chosen, scout.truncated)
-        passes = scout.epochs[0] if scout.epochs else []
-        batches = [batch for each in passes for batch in each.batches]
-        if not scout.truncated:
-            # Workers that do not shard multiply the batches, and that must be seen whole.
-            whole = (len(batches) + 2) * (max(self._workers) + 1)
-            return _Limits(whole, whole if len(batches) <= _SHORT_EPOCH else 2 * _PREFIX)
-        seconds_each = (batches[-1].time - batches[0].time) / 1e9 / len(passes[0].batches)
-        prefix = next(
-            (count for count in (_PREFIX, _PREFIX // 2, _PREFIX // 4) if count * seconds_each < _PREFIX_SECONDS), 4
-        )
-        names = [name for batch in batches for name in batch.ids or ()]
-        names = names or [
-            str(d.sample.fields if d.sample.position is None else d.sample.position) for d in scout.samples
-        ]
-        if names and 2 * len(set(names)) <= len(names):  # it has begun again, so read well into its second pass
-            one_pass = len(set(names)) * len(batches) // len(names) + 1
-            return _Limits(max(prefix, min(2 * one_pass + 2, 2 * _SHORT_EPOCH)), prefix)
-        return _Limits(prefix, prefix, sweep=True)
-
-    def _variations(self, working: list[Trace], limits: _Limits) -> Iterator[Scenario]:
+    def _variations(self, working: list[Trace], bounds: Bounds) -> Iterator[Scenario]:
         families, thorough = self._families, self._profile.thorough
-        shapes = [trace.scenario.but(max_batches=limits.brief, sweep=False) for trace in working]
+        shapes = [trace.scenario.but(**bounds.brief._asdict()) for trace in working]
         small, wide = shapes[0], self._best(shapes, 2)
         crew = max(shapes, key=lambda shape: (shape.ranks == small.ranks, shape.workers))
         with_workers = [shape for shape, trace in zip(shapes, working, strict=True) if trace.workers]
@@ -129,26 +103,27 @@ class Planner:
             for start in self._starts[1:]:  # the slowest first, so that the others can run beside them
                 epochs = self._base.epochs if self._profile.every_resume_point or self._options.start else 1
                 yield self._best(shapes, 1).but(start=start, epochs=epochs)
-        if with_workers and self._options.start != ("fork",):
-            yield with_workers[0].but(experiment="pickle", epochs=1, max_batches=1)
+        if with_workers and self._options.start != ("fork",) and CAN_FORK:
+            yield with_workers[0].but(experiment="pickle", epochs=1, max_batches=1, skim=0)
         if "determinism" in families:
-            yield from (shape.but(attempt=1) for shape in (small, wide))
+            # A delayed run is a rerun too, and a check asks for a plain one if it differs.
+            reruns = (small, wide) if thorough or self._options.delays == "off" else (small,)
+            yield from (shape.but(attempt=1) for shape in reruns)
         if {"determinism", "locks"} & {*families}:
-            yield from self._delayed(wide, crew)
+            yield from self._delayed(wide, crew, wide if thorough else self._best(shapes, 0))
         if thorough and not self._options.seeding and self._evidence.is_distributed(working[shapes.index(wide)]):
-            yield wide.but(seeding="per-rank", max_batches=limits.whole)
-            if limits.sweep:
-                yield self._best(shapes, 0).but(seeding="per-rank", sweep=True)
+            for shape in (wide, *[self._best(shapes, 0)] * (bounds.indexed and bounds.whole.sweep)):
+                yield working[shapes.index(shape)].scenario.but(seeding="per-rank")
         if thorough and "randomness" in families:
             yield small.but(seed=(small.seed + SEED_DISTANCE) % 2**32)
         if "state" in families:
-            yield small.but(experiment="reread", epochs=1, max_batches=min(limits.brief, _PREFIX))
+            yield small.but(experiment="reread", epochs=1, max_batches=min(small.max_batches, _REREAD_BATCHES), skim=0)
         if "resources" in families:
-            leaky = [small, *(shape for shape in with_workers[:1] if thorough)]
-            yield from (shape.but(experiment="leaks", epochs=CENSUSES) for shape in leaky)
+            leaky = [small, *(shape for shape in with_workers[:1] if thorough and not bounds.costly)]
+            yield from (shape.but(experiment="leaks", epochs=CENSUSES, skim=0) for shape in leaky)
         if "resume" in families and can_resume(working[0]):
             for shape in dict.fromkeys((small, wide)):
-                yield from self._resumed(shape, working[shapes.index(shape)])
+                yield from self._resumed(shape.but(skim=0), working[shapes.index(shape)])
         yield from self._device_runs(shapes)
         if thorough and "determinism" in families:
             yield small.but(experiment="listings")
@@ -159,20 +134,23 @@ class Planner:
         several = {shape: len(set(self._options.groups(shape.ranks))) > 1 for shape in shapes}
         return max(shapes, key=lambda shape: (min(shape.workers, workers), several[shape]))
 
-    def _delayed(self, wide: Scenario, crew: Scenario) -> Iterator[Scenario]:
+    def _delayed(self, wide: Scenario, crew: Scenario, ranks: Scenario) -> Iterator[Scenario]:
         chosen = self._options.delays
         for variant in range(self._profile.delay_variants):
             if chosen in ("jitter", "all"):
                 yield wide.but(delays=Delays("jitter", variant))
             if chosen in ("stalls", "all"):
                 yield (crew if chosen == "all" else wide).but(delays=Delays("stall-worker", variant))
-                if wide.ranks > 1:
-                    yield wide.but(delays=Delays("stall-rank", variant))
+                if ranks.ranks > 1:
+                    yield ranks.but(delays=Delays("stall-rank", variant))
 
     def _device_runs(self, shapes: list[Scenario]) -> Iterator[Scenario]:
         if "devices" in self._families:
             for workers in (0, 1):
-                yield self._best(shapes, workers).but(experiment="devices", epochs=1, max_batches=_DEVICE_BATCHES)
+                shape = self._best(shapes, workers)
+                yield shape.but(
+                    experiment="devices", epochs=1, max_batches=min(shape.max_batches, _FEW_BATCHES), skim=0
+                )
 
     def _resumed(self, shape: Scenario, unbroken: Trace) -> Iterator[Scenario]:
         steps = [min(len(each.batches) for each in passes) for passes in unbroken.epochs]
@@ -184,7 +162,7 @@ class Planner:
         if not unbroken.truncated and len(steps) > 1 and len(unbroken.epochs[0][0].batches) < shape.max_batches:
             plans += [(Position(0, steps[0]),), (Position(0, BETWEEN_EPOCHS),), (Position(1, max(1, steps[1] // 2)),)]
         if self._profile.every_resume_point:
-            plans += [(Position(0, batch),) for batch in range(1, min(steps[0], _PREFIX))]
+            plans += [(Position(0, batch),) for batch in range(1, min(steps[0], _RESUME_POINTS))]
         elif not self._profile.thorough:
             plans = plans[:1]
         yield from (shape.but(resume=plan) for plan in plans)

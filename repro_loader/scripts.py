@@ -12,7 +12,7 @@ from repro_loader.investigation import Progress, gather, investigate, make_repor
 from repro_loader.report.model import Check, Report
 from repro_loader.scenario.names import FAMILY_OF
 from repro_loader.scenario.options import Options
-from repro_loader.scenario.scenario import Scenario
+from repro_loader.scenario.platform import START_METHODS
 from repro_loader.scenario.script import Script
 from repro_loader.trace.events import ScriptStopped, ScriptUse
 
@@ -24,7 +24,7 @@ def investigate_script(script: Script, options: Options, progress: Progress | No
     # Two ranks also show which loaders only the first rank uses.
     step = options.replicas if isinstance(options.replicas, int) else 2
     counts = sorted(options.ranks or (step, 2 * step))[:2]
-    listing = Scenario(start=(options.start or ("fork",))[0], seed=options.seed, seeding=options.seeding or "same")
+    listing = options.scenario(start=(options.start or START_METHODS)[0])
     evidence, statements = gather(script, options, ["failures"], [listing.but(ranks=n) for n in counts], progress)
     stops = evidence.events(ScriptStopped)
     statements += [Note(f"The script failed once its loaders were cut short: {stop.error}") for _, stop in stops]

@@ -7,10 +7,9 @@ def test_loader(repro, scenario, length):
 
 from __future__ import annotations
 
-import multiprocessing
-
 from hypothesis import strategies as st
 
+from repro_loader.scenario.platform import START_METHODS, USUAL_START
 from repro_loader.scenario.scenario import BETWEEN_EPOCHS, Delays, Habit, Position, Scenario
 
 __all__ = ["awkward_sizes", "delay_plans", "habits", "resume_points", "scenarios", "start_methods"]
@@ -31,8 +30,7 @@ def awkward_sizes(min_value: int = 0, max_value: int = 200) -> st.SearchStrategy
 
 def start_methods() -> st.SearchStrategy[str]:
     """Those that this platform has. Each spawned worker takes seconds to import torch."""
-    available = multiprocessing.get_all_start_methods()
-    return st.sampled_from([name for name in ("fork", "spawn", "forkserver") if name in available])
+    return st.sampled_from(START_METHODS)
 
 
 def delay_plans() -> st.SearchStrategy[Delays | None]:
@@ -58,7 +56,7 @@ def scenarios(
     *,
     ranks: st.SearchStrategy[int] = st.integers(1, 4),
     workers: st.SearchStrategy[int] = st.integers(0, 3),
-    start: st.SearchStrategy[str] = st.just("fork"),
+    start: st.SearchStrategy[str] = st.just(USUAL_START),
     seed: st.SearchStrategy[int] = st.integers(0, 9999),
     epochs: st.SearchStrategy[int] = st.integers(2, 3),
     delays: st.SearchStrategy[Delays | None] = _DELAY_PLANS,

@@ -17,7 +17,7 @@ def comparable_epochs(one: Trace, other: Trace) -> Iterator[int]:
     for epoch, both in enumerate(zip(one.epochs, other.epochs, strict=False)):
         yield epoch
         # What workers had prefetched when we cut an epoch short depends on timing, and leaks into the next.
-        if any(each.truncated for passes in both for each in passes):
+        if any(each.truncated and not each.read_to_end for passes in both for each in passes):
             return
 
 
@@ -52,8 +52,13 @@ def pass_difference(ours: Pass, theirs: Pass, labels: Sequence[str]) -> list[str
             field, *values = field_difference(left, right)
             by = "" if worker is None else f" (worker {worker})"
             return side_by_side(f"{where}, batch {number}{by}, {field}", values, labels)
-    if len(ours.batches) != len(theirs.batches) and not (ours.truncated or theirs.truncated):
-        return side_by_side(where, [f"{len(each.batches)} batches" for each in (ours, theirs)], labels)
+    counts = [len(each.batches) + len(each.skimmed) for each in (ours, theirs)]
+    if len(ours.batches) == len(theirs.batches) and ours.skimmed != theirs.skimmed:
+        for number, digests in enumerate(zip(ours.skimmed, theirs.skimmed, strict=False), len(ours.batches)):
+            if digests[0] != digests[1]:
+                return side_by_side(f"{where}, batch {number}", [f"digest {each:x}" for each in digests], labels)
+    if counts[0] != counts[1] and all(each.read_to_end or not each.truncated for each in (ours, theirs)):
+        return side_by_side(where, [f"{count} batches" for count in counts], labels)
     return None
 
 

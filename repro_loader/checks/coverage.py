@@ -5,23 +5,32 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from repro_loader.checks import first_pass
+from repro_loader.checks import first_pass, sweeps
 from repro_loader.checks.compare import BATCH, INDEX, KEY, columns
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.identity import Ledger, ledgers, loaders_in, unnamed_ledger
 from repro_loader.checks.statements import Fact, Note, Passed, Statements, Unchecked
-from repro_loader.checks.tally import Tally, copies
+from repro_loader.checks.tally import (
+    ANY_NOTE,
+    COUNTS_ALONE_NOTE,
+    NAMES,
+    SMALLEST_EXPECTED_SHARE,
+    Tally,
+    copies,
+    copies_message,
+    idle_message,
+    is_by_design,
+    tail_note,
+)
 from repro_loader.scenario.scenario import counted
 from repro_loader.trace.events import Fetch
-from repro_loader.trace.trace import Trace
+from repro_loader.trace.trace import Pass, Trace
 
-_NAMES = ("shard-overlap", "missing-samples")
 SINGLE_GPU = (
     "every rank delivers all the data, as a single-GPU pipeline would; "
     "if it is meant for several ranks, pass ranks= (--ranks 1,2)"
 )
 _EPOCHS_TO_RULE_OUT_CHANCE = 6
-SMALLEST_EXPECTED_SHARE = 10
 
 
 def judge(evidence: Evidence) -> Statements:
@@ -38,7 +47,7 @@ def judge(evidence: Evidence) -> Statements:
                 reported.add(kind)
                 yield evidence.under_other_seeding(statement, lambda twin: _is_clean(evidence, twin))
     if single:
-        yield from (Unchecked(name, f"workers were checked, ranks were not: {SINGLE_GPU}") for name in _NAMES)
+        yield from (Unchecked(name, f"workers were checked, ranks were not: {SINGLE_GPU}") for name in NAMES)
 
 
 def _is_clean(evidence: Evidence, trace: Trace) -> bool:
@@ -57,6 +66,8 @@ def _each_rank_has_everything(evidence: Evidence, trace: Trace) -> bool:
     if evidence.is_distributed(reference) or not reference.epochs:
         return False
     passes = evidence.passes(trace, 0)
+    if sweeps.kind_of(trace) and sweeps.kind_of(reference):
+        return all(_swept(each) >= 0.99 * _swept(reference.epochs[0][0]) for each in passes)
     ours, usual = (unnamed_ledger(evidence, each, 0) for each in (trace, reference))
     if isinstance(ours, str) or isinstance(usual, str):
         if not trace.truncated:
@@ -71,20 +82,32 @@ def _each_rank_has_everything(evidence: Evidence, trace: Trace) -> bool:
     return trace.scenario.seeding != "same" or all(table.get(name) == tables[0].get(name) for table in tables)
 
 
+def _swept(each: Pass) -> int:
+    return sum(len(sweep.numbers) for sweep in each.sweeps)
+
+
 def _judge_run(evidence: Evidence, trace: Trace) -> Statements:
     if not trace.epochs:
         return
     yield from _empty_epochs(trace)
+    is_long = sweeps.kind_of(evidence.reference(trace))
+    if is_long and sweeps.kind_of(trace):
+        yield from sweeps.judge_run(evidence, trace)
+    elif trace.scenario.sweep or not is_long:  # otherwise it is a short run for another purpose
+        yield from _judge_deliveries(evidence, trace)
+
+
+def _judge_deliveries(evidence: Evidence, trace: Trace) -> Statements:
     yield from _idle_members(evidence, trace)
     policy, reference = _policy(evidence, trace), evidence.reference(trace)
     if policy != evidence.options.coverage:
-        yield Note("The smallest scenario repeats samples or takes a subset, so coverage was judged as `any`.")
+        yield Note(ANY_NOTE)
     for epoch in range(len(trace.epochs)):
         pair = ledgers(evidence, trace, epoch)
         if isinstance(pair, str):
-            yield from (Unchecked(name, pair) for name in _NAMES)
+            yield from (Unchecked(name, pair) for name in NAMES)
         elif not pair[1].items:
-            yield from (Unchecked(name, "the smallest scenario delivered nothing") for name in _NAMES)
+            yield from (Unchecked(name, "the smallest scenario delivered nothing") for name in NAMES)
         elif pair[0].complete and pair[1].complete:
             yield from _judge_epoch(evidence, trace, epoch, policy, *pair)
         elif not reference.truncated and (
@@ -119,8 +142,7 @@ def _policy(evidence: Evidence, trace: Trace) -> str:
             own_repeats = sum(
                 len(share) - len({item.identity for item in share}) for share in usual.by_reader().values()
             )
-            # Samples that only different readers have in common are a fault even in the smallest scenario.
-            by_design = tally.breach("auto") and (own_repeats or not tally.repeats)
+            by_design = is_by_design(tally.breach("auto"), tally.repeats, own_repeats > 0)
             if by_design or len(usual.counts().keys() - epochs[0].counts().keys()) >= usual.tail:
                 return "any"
     return "auto"
@@ -132,17 +154,13 @@ def _judge_epoch(evidence: Evidence, trace: Trace, epoch: int, policy: str, ours
     if size is not None and policy != "auto" and size - len(usual.items) >= usual.tail:
         size = None  # the sampler keeps to a part of the dataset
     tally = Tally.of(ours, usual, size)
-    yield from map(Passed, _NAMES)
+    yield from map(Passed, NAMES)
     if ours.kind == "count":
-        yield Note(
-            "No field of a sample is the same in every epoch, so coverage compared counts alone; key= says more."
-        )
-    if any(each.swept for each in trace.epochs[epoch]):
-        yield Note(f"Beyond the first {trace.scenario.max_batches} batches: indices requested, contents not checked.")
+        yield Note(COUNTS_ALONE_NOTE)
     # Readers may agree if that is what it takes to give what a single reader gives.
     matches = trace is not reference and (ours.counts() - usual.counts()).total() < ours.tail
     if (policy == "any" or trace is reference) and not matches and (twins := copies(ours)):
-        yield Fact("shard-overlap", f"{twins[0].capitalize()} and {twins[1]} deliver the very same samples.", runs)
+        yield Fact("shard-overlap", copies_message(twins), runs)
     elif policy == "any" or (ours.kind == "count" and _same_volume(evidence, runs, epoch)):
         return
     elif (name := tally.breach(policy)) == "shard-overlap":
@@ -153,11 +171,9 @@ def _judge_epoch(evidence: Evidence, trace: Trace, epoch: int, policy: str, ours
     elif name:
         message = f"Epoch {epoch} never delivers {tally.missing} of the {tally.size} samples."
         yield Fact(name, message, runs, tally.gap_witness())
-    elif policy == "auto" and tally.repeats:
-        yield Note('Some epochs end with a few repeated samples. For evaluation, pass coverage="exact".')
-    elif policy == "auto" and tally.missing:
-        yield Note('Some epochs drop a few samples at their end. For evaluation, pass coverage="exact".')
-        if epoch == 1:
+    elif policy == "auto" and (tally.repeats or tally.missing):
+        yield Note(tail_note(tally.repeats))
+        if epoch == 1 and not tally.repeats:
             yield from _always_dropped(evidence, trace, tally)
 
 
@@ -193,7 +209,7 @@ def _judge_prefix(trace: Trace, reference: Trace, policy: str, ours: Ledger, usu
     if policy != "any" and length and ours.kind != "count" and (found := first_pass.breach(ours, usual, length)):
         yield Fact(found[0], found[1], runs, found[2])
     elif twins := copies(ours):
-        yield Fact("shard-overlap", f"{twins[0].capitalize()} and {twins[1]} deliver the very same samples.", runs)
+        yield Fact("shard-overlap", copies_message(twins), runs)
     noisy = ours.kind in ("content", "count") and not cycles and any(fetch.draws for fetch in reference.of(Fetch))
     if noisy:
         yield Unchecked(
@@ -230,8 +246,7 @@ def _idle_members(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
         return
     total, reference = sum(loaders[0].parts), evidence.reference(trace)
     for number, first, end in loaders[0].members:
-        # A small member can be missed by chance, or fall into the tail.
         expected = len(positions) * (end - first) / total
         if expected >= SMALLEST_EXPECTED_SHARE and not any(first <= (each or 0) < end for each in positions):
-            message = f"Member {number} of the ConcatDataset never contributes a sample."
-            yield Fact("missing-samples", message, [trace, reference], [f"never delivered: {first} to {end - 1}"])
+            witness = [f"never delivered: {first} to {end - 1}"]
+            yield Fact("missing-samples", idle_message(number), [trace, reference], witness)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import multiprocessing
 from collections.abc import Iterator
 from itertools import chain
 
@@ -18,8 +17,10 @@ from repro_loader.checks.compare import (
 )
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.statements import Fact, Passed, Statements, Unchecked, listed, status
+from repro_loader.scenario.platform import START_METHODS
+from repro_loader.scenario.profiles import PROFILES
 from repro_loader.scenario.scenario import counted
-from repro_loader.trace.events import Devices, DeviceUse, Fetch, Loader, OutsideInput
+from repro_loader.trace.events import Batch, Devices, DeviceUse, Fetch, Loader, OutsideInput
 from repro_loader.trace.trace import Trace
 
 _RUNS = ("first run", "second run")
@@ -42,7 +43,7 @@ def judge(evidence: Evidence) -> Statements:
     yield from _start_methods(evidence)
     yield from _worker_counts(evidence)
     yield from _rank_counts(evidence)
-    delivering = [base for base, _ in evidence.pairs(attempt=0) if any(each.batches for e in base.epochs for each in e)]
+    delivering = [base for base, _ in evidence.pairs(attempt=0) if base.of(Batch)]
     yield status("nondeterministic", delivering, "no scenario delivered batches twice")
     off = evidence.options.delays == "off"
     yield status("timing-dependent", list(evidence.pairs(delays=None)), "delays are off" if off else "no delayed run")
@@ -130,7 +131,8 @@ def _start_methods(evidence: Evidence) -> Statements:
             yield Fact(
                 name, f"The output differs between {usual.start} and {other.scenario.start}.", [other, base], witness
             )
-    lacking = [start for start in evidence.options.start or () if start not in multiprocessing.get_all_start_methods()]
+    wanted = evidence.options.start or PROFILES[evidence.options.profile].start
+    lacking = [start for start in wanted if start not in START_METHODS]
     if lacking:
         yield Unchecked(name, f"this platform has no {listed(lacking)}")
     elif not any(trace.start for trace in evidence.plain):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import Any
 
+from repro_loader.checks import sweeps
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.identity import Item, Ledger, loaders_in, stable_fields, unnamed_ledger
-from repro_loader.checks.statements import Fact, Passed, Statement, Statements, Unchecked
+from repro_loader.checks.statements import Fact, Passed, Statement, Statements, Unchecked, listed
 from repro_loader.scenario.scenario import counted
 from repro_loader.trace.events import Sample
 from repro_loader.trace.trace import Trace
@@ -23,7 +25,46 @@ def judge(first: Evidence, second: Evidence) -> Statements:
     if not pairs:
         yield Unchecked(_NAME, "no scenario ran for both pipelines")
     for one, other in pairs:
-        yield _judge_pair([(first, one), (second, other)])
+        sides = [(first, one), (second, other)]
+        if _ids_compare(sides):
+            yield _judge_sweeps(sides)
+        elif one.scenario.sweep or not _ids_compare([(side, side.reference(trace)) for side, trace in sides]):
+            yield _judge_pair(sides)
+
+
+def _ids_compare(sides: list[tuple[Evidence, Trace]]) -> bool:
+    """Tell whether both have a name for every sample, though one at least was too long to be recorded whole."""
+    if not any(sweeps.kind_of(trace) for _, trace in sides):
+        return False
+    kinds = {sweeps.kind_of(trace) or (None if trace.truncated else "index") for _, trace in sides}
+    layouts = {tuple(loader.parts) for _, trace in sides for loader in loaders_in(trace, 0)}
+    if kinds != {"index"}:
+        return len(kinds) == 1 and kinds != {"content"}
+    # Indices compare only within one dataset, of which each must take a part.
+    sizes = [loader.size or 0 for _, trace in sides for loader in loaders_in(trace, 0)]
+    return len(layouts) == 1 and min(sizes, default=0) < sum(*layouts)
+
+
+def _judge_sweeps(sides: list[tuple[Evidence, Trace]]) -> Statement:
+    import numpy as np
+
+    def ids(evidence: Evidence, trace: Trace) -> Any:
+        if not sweeps.kind_of(trace):
+            return np.unique([delivery.sample.position or 0 for delivery in trace.samples])
+        epochs = (sweeps.shares_of(evidence, trace, epoch) for epoch in range(len(trace.epochs)))
+        return np.unique(np.concatenate([shares.counted()[0] for shares in epochs]))
+
+    common = np.intersect1d(ids(*sides[0]), ids(*sides[1]), assume_unique=True)
+    readable = sweeps.kind_of(sides[0][1]) != "hashed key"
+    witness = [f"in both: {listed(common[:8].tolist(), 8)}"] * readable
+    return _overlap(sides[0][1], len(common), witness) if len(common) else Passed(_NAME)
+
+
+def _overlap(trace: Trace, count: int, witness: list[str]) -> Fact:
+    message = f"The two pipelines have {counted(count, 'sample')} in common."
+    if trace.scenario.seeding == "per-rank":
+        message += " Ranks with different seeds disagree on the split: give it a generator of its own."
+    return Fact(_NAME, message, [trace], witness)
 
 
 def _judge_pair(sides: list[tuple[Evidence, Trace]]) -> Statement:
@@ -43,15 +84,11 @@ def _judge_pair(sides: list[tuple[Evidence, Trace]]) -> Statement:
     if not common:
         whole_data = all(ledger.complete for ledger in ledgers)
         return Passed(_NAME) if whole_data else Unchecked(_NAME, "only a prefix was read; raise max_batches=")
-    trace = sides[0][1]
-    message = f"The two pipelines have {counted(len(common), 'sample')} in common."
-    if trace.scenario.seeding == "per-rank":
-        message += " Ranks with different seeds disagree on the split: give it a generator of its own."
     witness = [
         f"sample {ledgers[1].name(item)} is in the first on {ours[name].who} and in the second on {item.who}"
         for name, item in list(common.items())[:3]
     ]
-    return Fact(_NAME, message, [trace], witness)
+    return _overlap(sides[0][1], len(common), witness)
 
 
 def _name_samples(sides: list[tuple[Evidence, Trace]], ledgers: list[Ledger]) -> list[Ledger] | None:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 def _key(scenario: Scenario) -> Scenario:
     # A shorter run is a prefix of a longer one, so its length is no factor.
-    return scenario.but(max_batches=0, sweep=False)
+    return scenario.but(max_batches=0, skim=0, sweep=False)
 
 
 class Evidence:

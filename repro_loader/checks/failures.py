@@ -9,7 +9,7 @@ from functools import partial
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.statements import Fact, Note, Statements, listed, status
 from repro_loader.scenario.scenario import counted
-from repro_loader.trace.events import Built, Devices, DeviceUse, Failure, Fetch, Hang, PickleTrial
+from repro_loader.trace.events import Built, Devices, DeviceUse, Failure, Fetch, Hang, PickleTrial, SharedMemoryFull
 from repro_loader.trace.trace import Trace
 
 _DOING = {
@@ -122,7 +122,12 @@ def _failure(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
     who = "The pipeline" if failure.phase == "setup" or trace.scenario.ranks == 1 else f"Rank {failure.rank}"
     unknown = trace.built.kind == "script" or (failure.kind == "died" and failure.phase == "iterate")
     doing = "" if unknown else f" {_DOING[failure.phase]}"
-    yield Fact("crash", f"{who} failed{doing}: {failure.error}", [trace], lines, failure.site)
+    yield Fact("crash", f"{who} failed{doing}: {failure.error}", [trace], _hints(trace) + lines, failure.site)
+
+
+def _hints(trace: Trace) -> list[str]:
+    hint = "/dev/shm is full, and workers send batches through it; in Docker, raise --shm-size"
+    return [hint] if trace.of(SharedMemoryFull) else []
 
 
 def _hang(evidence: Evidence, trace: Trace) -> Statements:
@@ -138,4 +143,4 @@ def _hang(evidence: Evidence, trace: Trace) -> Statements:
         alike = {stack: holders for stack, holders in alike.items() if not holders[0].startswith("the leader")}
     witness = [line for stack, holders in alike.items() for line in (f"{', '.join(holders)}:", *stack.splitlines())]
     message = f"No process made progress for {evidence.options.timeout:g} s. Their stacks, innermost call first:"
-    yield Fact("hang", message, [trace], witness)
+    yield Fact("hang", message, [trace], _hints(trace) + witness)

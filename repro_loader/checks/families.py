@@ -18,6 +18,7 @@ from repro_loader.checks import (
 )
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.statements import Fact, Note, Statement, Statements
+from repro_loader.scenario.scenario import counted
 
 CHECKS: dict[str, tuple[Callable[[Evidence], Statements], ...]] = {
     "failures": (failures.judge,),
@@ -47,4 +48,9 @@ def _remarks(evidence: Evidence) -> Statements:
             )
         if trace.truncated:
             stopped = max(len(each.batches) for each in trace.epochs[0])
-            yield Note(f"The data is endless or long, so each rank stopped after {stopped} batches; see max_batches=.")
+            skimmed = any(each.skimmed for each in trace.epochs[0])
+            later = "later ones only as whole batches" if skimmed else "later ones not at all"
+            yield Note(
+                f"The data is long or endless: samples were compared in each rank's first {counted(stopped, 'batch')}, "
+                f"and {later}; see max_batches=."
+            )

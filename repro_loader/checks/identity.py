@@ -72,12 +72,8 @@ def loaders_in(trace: Trace, epoch: int) -> list[Loader]:
     return own or trace.of(Loader)
 
 
-def _items(each: Pass, of_sampler: bool) -> Iterator[Item]:
-    keyed = any(batch.ids is not None for batch in each.batches)
-    if each.swept and (of_sampler or not keyed):
-        for number, indices in enumerate(each.swept):
-            yield from (Item(str(index) if of_sampler else index, each.rank, None, number, None) for index in indices)
-    elif keyed:
+def _items(each: Pass) -> Iterator[Item]:
+    if any(batch.ids is not None for batch in each.batches):
         for number, batch in enumerate(each.batches):
             worker = each.fetches[number].worker if each.direct else None
             yield from (Item(name, each.rank, worker, number, None) for name in batch.ids or ())
@@ -112,7 +108,7 @@ def unnamed_ledger(evidence: Evidence, trace: Trace, epoch: int) -> Ledger | str
             usual = _volume_per_sample(evidence.passes(evidence.reference(trace), 0))
             if datasets > 1 or not 0.75 * usual <= _volume_per_sample(passes) <= 1.34 * usual:
                 return NO_BOUNDARIES
-    items = [item for each in passes for item in _items(each, trace.built.kind == "sampler")]
+    items = [item for each in passes for item in _items(each)]
     sizes = [*Counter((item.rank, item.batch) for item in items).values()]
     sizes += [loader.batch_size or 1 for loader in loaders]
     return Ledger(
@@ -122,7 +118,7 @@ def unnamed_ledger(evidence: Evidence, trace: Trace, epoch: int) -> Ledger | str
         max((loader.workers for loader in loaders if loader.stream), default=0),
         max(sizes, default=1),
         any(loader.drop_last for loader in loaders),
-        all(not each.truncated or (each.swept and (not keyed or not loaders)) for each in passes),
+        not any(each.truncated for each in passes),
         datasets,
     )
 
@@ -204,8 +200,6 @@ def _ledgers(evidence: Evidence, trace: Trace, epoch: int) -> tuple[Ledger, Ledg
     # In a prefix, nothing shows which fields are random.
     if _index_applies(ours, usual, [(trace, epoch), (reference, usual_epoch)], stable if usual.complete else []):
         return ours.renamed("index", lambda s: s.position), usual.renamed("index", lambda s: s.position)
-    if any(item.sample is None for item in (*ours.items, *usual.items)):
-        return "the dataset differs between ranks and is too large to compare by content; raise max_batches="
     fields = _familiar_fields(ours, usual, stable) if whole else stable
     distinct = len(set(map(_content(fields), _samples(usual))))
     drew = any(fetch.draws for each in reference.epochs[usual_epoch] for fetch in each.fetches)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.statements import Fact, Statements, listed, status
+from repro_loader.scenario.platform import USUAL_START
 from repro_loader.trace.events import EpochStart, Event, LockWait, SectionVisit
 from repro_loader.trace.trace import Trace
 
@@ -81,7 +82,7 @@ def _unshared(trace: Trace, visits: list[SectionVisit], overlapped: bool) -> Ite
             how = "each holder has a lock of its own" if same else "its holders have no lock in common"
             message = f"Section {pair[0].name!r} is not exclusive: {how}."
             yield Fact("lock-not-shared", message, [trace], witness, pair[1].site)
-        elif not overlapped and trace.scenario.start == "fork":  # a spawned worker cannot tell a semaphore's kind
+        elif not overlapped and trace.scenario.start == USUAL_START:  # a spawned worker cannot tell a semaphore's kind
             message = f"No lock was seen around section {pair[0].name!r}, though its holders never overlapped."
             yield Fact("lock-not-shared", message, [trace], witness, pair[0].site, "unseen-lock")
 

@@ -47,11 +47,11 @@ def length_message(declared: int | None, rank: int, batches: int, epoch: int) ->
 
 
 def _is_whole(each: Pass) -> bool:
-    return each.ended and (not each.truncated or bool(each.swept))
+    return each.steps is not None
 
 
 def _steps(each: Pass) -> int:
-    return len(each.swept or each.batches)
+    return len(each.batches) + len(each.skimmed) if each.steps is None else each.steps
 
 
 def _uneven(evidence: Evidence, trace: Trace) -> Iterator[Fact]:

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from repro_loader.checks.identity import Item, Ledger
 from repro_loader.checks.statements import listed
 
+NAMES = ("shard-overlap", "missing-samples")
+ANY_NOTE = "The smallest scenario repeats samples or takes a subset, so coverage was judged as `any`."
+COUNTS_ALONE_NOTE = "No field of a sample is the same in every epoch, so only counts were compared; key= says more."
+
 _EXAMPLES = 3
+# A member of a mixture that is due fewer samples can be missed by chance, or fall into the tail.
+SMALLEST_EXPECTED_SHARE = 10
 
 
 def breach(policy: str, repeats: int, missing: int, ranks: int, tail: int, drop_last: bool) -> str | None:
@@ -22,6 +28,24 @@ def breach(policy: str, repeats: int, missing: int, ranks: int, tail: int, drop_
     if repeats > most_repeats:
         return "shard-overlap"
     return "missing-samples" if missing > most_missing else None
+
+
+def is_by_design(breached: str | None, repeats: int, within_a_reader: bool) -> bool:
+    """For the smallest scenario. Samples that only different readers have in common are a fault even there."""
+    return bool(breached) and (within_a_reader or not repeats)
+
+
+def tail_note(repeats: int) -> str:
+    how = "end with a few repeated samples" if repeats else "drop a few samples at their end"
+    return f'Some epochs {how}. For evaluation, pass coverage="exact".'
+
+
+def copies_message(twins: Sequence[str]) -> str:
+    return f"{twins[0].capitalize()} and {twins[1]} deliver the very same samples."
+
+
+def idle_message(member: int) -> str:
+    return f"Member {member} of the ConcatDataset never contributes a sample."
 
 
 @dataclass

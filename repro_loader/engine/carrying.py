@@ -87,6 +87,9 @@ class Cargo:
             ) from error
         return cls(packed, dump(definitions)[0] if definitions else b"")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cargo, (self.objects, self.definitions)  # without what has been unpacked
+
     @functools.cached_property
     def unpacked(self) -> dict[str, Any]:
         unpickler = pickle.Unpickler(io.BytesIO(self.objects))

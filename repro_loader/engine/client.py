@@ -3,52 +3,68 @@
 from __future__ import annotations
 
 import atexit
+import multiprocessing
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
+import weakref
+from collections.abc import Hashable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from repro_loader.engine.server import BROKEN
+from repro_loader.engine.job import Job
+from repro_loader.engine.messages import Broken, Cancel, Cancelled, Lost, Prepare, Ready, Retire
 from repro_loader.errors import HarnessError
+from repro_loader.trace.events import Library
 
 # `-c` puts the current directory on the path, where a file of the user's could shadow one of ours.
 _START = "import sys; sys.path[0:1] = []; sys.path.append({!r}); from repro_loader.engine.server import main; main()"
 _STOP_SECONDS = 10
 
+_servers: weakref.WeakSet[Server] = weakref.WeakSet()
+_idle: list[Server] = []
+
+
+def _handing_down(handle: int) -> dict[str, Any]:
+    """Return the arguments of `Popen` that let the server inherit `handle`, and keep Ctrl-C from it."""
+    if sys.platform == "win32":
+        os.set_handle_inheritable(handle, True)
+        inherited = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})
+        return {"startupinfo": inherited, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"pass_fds": [handle], "start_new_session": True}
+
 
 class Server:
     def __init__(self, hash_seed: int) -> None:
-        if not hasattr(os, "fork"):
-            raise HarnessError("repro-loader forks its ranks, and this platform has no fork")
         self.hash_seed = hash_seed
-        self.scratch = Path(tempfile.mkdtemp(prefix="repro-loader-"))
-        self.used = False
-        ours, theirs = socket.socketpair()
+        try:
+            self.scratch = Path(tempfile.mkdtemp(prefix="repro-loader-"))
+        except OSError as error:
+            raise HarnessError(f"no scratch folder can be made; free some space or set TMPDIR ({error})") from None
+        self._used = self._preparing = False
+        self._surroundings: Hashable = None  # those of the last job, if its launcher can serve another
+        self.connection, theirs = multiprocessing.Pipe()
         start = _START.format(str(Path(__file__).parents[2]))
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", start, str(theirs.fileno()), str(self.scratch)],
                 env={**os.environ, "PYTHONHASHSEED": str(hash_seed), "OMP_NUM_THREADS": "1"},
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C reaches the host alone, and the server then cleans up
+                **_handing_down(theirs.fileno()),
             )
-        self.connection = Connection(ours.detach())
+        _servers.add(self)
 
     @property
     def alive(self) -> bool:
-        return not self.connection.closed and self._process.poll() is None
+        return not self.connection.closed and self._process.poll() is None and self.scratch.is_dir()
 
-    def send(self, message: Any) -> None:
-        self.used = True
+    def send(self, message: object) -> None:
+        self._used = True
         with suppress(ConnectionError):  # `receive` says why
             self.connection.send(message)
 
@@ -56,15 +72,42 @@ class Server:
         try:
             message = self.connection.recv()
         except (EOFError, ConnectionError):
-            message = (BROKEN, "it was killed")
-        if message[0] == BROKEN:
+            message = Broken("it was killed")
+        if isinstance(message, Broken) or (isinstance(message, Lost) and not self._preparing):
             self.stop()
-            raise HarnessError(f"the server of repro-loader failed: {message[1]}")
+            raise HarnessError(f"the server of repro-loader failed: {message.reason}")
         return message
 
-    def stop(self) -> None:
+    def prepare(self, job: Job, libraries: list[Library], *, same_job: bool) -> None:
+        """Have the launcher import `libraries`. It is kept, with its imports, for a job in the same surroundings."""
+        if not same_job and self._surroundings != job.surroundings:
+            self.send(Retire())
+        self.send(Prepare(job, libraries))
+        self._surroundings, self._preparing = job.surroundings, True
+
+    def wait_until_prepared(self) -> bool:
+        """Return False if the libraries were unsafe to fork after. There is then a fresh launcher, with no job."""
+        if not self._preparing:
+            return True
+        answer = self.receive()
+        self._preparing = False
+        if not (isinstance(answer, Ready) and answer.reusable):
+            self._surroundings = None
+        return isinstance(answer, Ready)
+
+    def cancel_runs(self) -> None:
+        self.send(Cancel())
+        while not isinstance(self.receive(), Cancelled):
+            pass
+
+    def disconnect(self) -> None:
         self.connection.close()
-        if not self.used:  # it has no children, and may still be importing torch
+        if self._process.stdin:
+            self._process.stdin.close()
+
+    def stop(self) -> None:
+        self.disconnect()
+        if not self._used:  # it has no runs, and may still be importing torch
             self._process.kill()
         try:
             self._process.wait(_STOP_SECONDS)
@@ -74,20 +117,13 @@ class Server:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-_idle: list[Server] = []
-
-
-def warm_up(hash_seed: int) -> None:
-    """Start a server ahead of need, unless one is waiting."""
-    if not any(server.hash_seed == hash_seed and server.alive for server in _idle):
-        _idle.append(Server(hash_seed))
-
-
 def borrow(hash_seed: int) -> Server:
-    warm_up(hash_seed)
-    server = next(server for server in _idle if server.hash_seed == hash_seed and server.alive)
-    _idle.remove(server)
-    return server
+    for server in [server for server in _idle if server.hash_seed == hash_seed]:
+        _idle.remove(server)
+        if server.alive:
+            return server
+        server.stop()
+    return Server(hash_seed)
 
 
 def give_back(server: Server) -> None:
@@ -102,8 +138,9 @@ def stop_servers() -> None:
 
 def _forget_servers() -> None:
     """A forked copy of a connection would keep its server from seeing the host go."""
-    while _idle:
-        _idle.pop().connection.close()
+    for server in _servers:
+        server.disconnect()
+    _idle.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+from torch.utils.data import DataLoader, IterableDataset
 
 from repro_loader.engine.consumer import Consumer
-from repro_loader.engine.keys import sampler_ids
+from repro_loader.engine.keys import IdList, sampler_ids
 from repro_loader.engine.legs import Leg
 from repro_loader.engine.pipeline import Pipeline, build
 from repro_loader.probes import loaders, torch_private
@@ -15,6 +18,7 @@ from repro_loader.probes.context import emit, emit_once, heartbeat, here
 from repro_loader.probes.generators import watch
 from repro_loader.probes.indices import Resolver
 from repro_loader.scenario.env import Env
+from repro_loader.scenario.limits import MAX_SWEPT
 from repro_loader.scenario.scenario import Position
 from repro_loader.trace.events import Built, EmptyPass, ResumeAware
 
@@ -43,6 +47,8 @@ class Driver:
             return
         self.consumer.of_sampler = pipeline.kind == "sampler"
         here.plain_loader = pipeline.is_plain_loader
+        here.indexed = here.plain_loader and not isinstance(pipeline.batches.dataset, IterableDataset)
+        loaders.driven = weakref.ref(pipeline.batches) if isinstance(pipeline.batches, DataLoader) else None
         watch.discover({"pipeline": pipeline.batches})
         for epoch in range(self._leg.start.epoch, 1 if pipeline.single_use else here.scenario.epochs):
             if not self._run_epoch(pipeline, epoch):
@@ -72,11 +78,12 @@ class Driver:
             self.phase = "save"
             leg.save(here.folder, here.rank, pipeline.stateful(), self._samples_in(pipeline, iterator, items))
             return False
-        swept = self._sweep(pipeline, iterator, items, declared) if consumer.truncated else None
+        swept = self._sweep(pipeline, iterator, items, declared)
         del iterator
-        consumer.end_epoch(swept)
+        consumer.end_epoch(*swept)
         # An endless stream has no second epoch, and a wrapper that was cut short may have left threads running.
         can_restart = declared is not None and declared > consumer.count and pipeline.kind != "iterable"
+        can_restart = can_restart and not here.scenario.is_only_compared  # comparisons end with a truncated epoch
         return not consumer.truncated or can_restart or (here.scenario.habit, epoch) == ("break", 0)
 
     def _set_epoch(self, pipeline: Pipeline) -> None:
@@ -97,6 +104,7 @@ class Driver:
             try:
                 batch = next(iterator)
             except StopIteration:
+                self.consumer.truncated = torch_private.was_cut_short(iterator)
                 break
             items.append(batch if self.consumer.of_sampler else None)
             if self.consumer.full:
@@ -113,24 +121,27 @@ class Driver:
         requested = list(itertools.islice(torch_private.requested_indices(iterator), len(items)))
         return sum(map(len, requested)) if requested else len(items) * (getattr(pipeline.batches, "batch_size", 1) or 1)
 
-    def _sweep(self, pipeline: Pipeline, iterator: Any, items: list[Any], declared: int | None) -> Any:
-        """List all the indices of a large epoch without loading them."""
-        if not here.scenario.sweep or declared is None or declared <= self.consumer.count:
-            return None
-        requests: Iterator[Any]
-        if self.consumer.of_sampler:
-            resolver, requests = Resolver(None), itertools.chain(items, iterator)
-        elif here.plain_loader:
-            resolver, requests = Resolver(pipeline.batches.dataset), torch_private.requested_indices(iterator)
+    def _sweep(self, pipeline: Pipeline, iterator: Any, items: list[Any], declared: int | None) -> tuple[Any, ...]:
+        """List all the indices of a long epoch without loading them. Return the list and the number of batches."""
+        consumer, resolve = self.consumer, cast("Callable[[Any], Any]", sampler_ids)
+        endless = consumer.truncated and (declared is None or declared <= consumer.count)
+        if not (here.scenario.sweep and consumer.is_long) or endless:
+            return ()
+        if consumer.of_sampler:
+            kind, requests = "key", cast("Iterator[Any]", itertools.chain(items, iterator))
+        elif here.indexed:
+            kind, requests = "index", torch_private.requested_indices(iterator)
+            resolve = Resolver(pipeline.batches.dataset).all_positions
         else:
-            return None
-        swept = []
-        for indices in requests:
-            swept.append(resolver.positions(indices))
+            return ()
+        ids, steps, most_steps = IdList(), 0, 4 * max(declared or 0, consumer.count)
+        for steps, indices in enumerate(requests, 1):
+            # No plain indices, or a sampler that is endless whatever it declares.
+            if (positions := resolve(indices)) is None or steps > most_steps or len(ids) > MAX_SWEPT:
+                return ()
+            ids.add(positions)
             heartbeat()
-            if None in swept[-1] or len(swept) > 4 * declared:  # no plain indices, or an endless sampler
-                return None
-        return swept or None
+        return (ids.sweep(kind), steps) if steps else ()
 
     # The user's loop
 

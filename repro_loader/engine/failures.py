@@ -36,7 +36,7 @@ def without_plumbing(text: str, *, innermost_first: bool = False) -> str:
 def failure_of(error: BaseException, phase: str) -> Failure:
     text = "".join(traceback.format_exception(error))
     # An error from a worker arrives wrapped, with the original traceback as its message.
-    if "\nOriginal Traceback" in text:
+    if wrapped := "\nOriginal Traceback" in text:
         text = "Traceback" + text.rpartition("\nOriginal Traceback")[2]
         summary = text[list(_FRAME.finditer(text))[-1].end() :].strip()
     else:
@@ -44,7 +44,9 @@ def failure_of(error: BaseException, phase: str) -> Failure:
     own = [frame for frame in _FRAME.finditer(text) if origin(frame["file"]) == "user" and frame["file"][0] != "<"]
     site = f"{own[-1]['file']}:{own[-1]['line']}" if own else ""
     kind = _kind(error, phase, summary)
-    summary = str(error) if kind in ("skip", "misuse") else summary.partition("\n")[0]
+    summary = summary.partition("\n")[0]
+    if kind in ("skip", "misuse"):  # the message alone, without the name of our exception
+        summary = summary.partition(": ")[2] if wrapped else str(error)
     return Failure(phase, summary[:1000], without_plumbing(text).rstrip()[-8000:], site, kind)
 
 

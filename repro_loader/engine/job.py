@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.scenario.script import Script
 from repro_loader.trace.fields import is_a
+
+CURRENT_TEST = "PYTEST_CURRENT_TEST"
 
 
 @dataclass
@@ -29,7 +32,7 @@ class Job:
     ignore: tuple[str, ...]
     sections: tuple[str, ...]
     timeout: float
-    is_script: bool
+    script: str  # its path, if the target is one
 
     @classmethod
     def pack(cls, target: Any, options: Options, virtual: list[Scenario] | None = None) -> Job:
@@ -63,8 +66,22 @@ class Job:
             options.ignore,
             options.sections,
             options.timeout,
-            isinstance(target, Script),
+            target.path if isinstance(target, Script) else "",
         )
+
+    @property
+    def surroundings(self) -> Hashable:
+        """Equal for two jobs that would import the same libraries in the same way, as the tests of one module do."""
+        variables = {name: value for name, value in self.variables.items() if name != CURRENT_TEST}
+        modules = [sorted(self.module_files.items()), [named.module for named in self.named.values()]]
+        return repr([sorted(variables.items()), self.directory, self.search_path, modules, self.script])
+
+    @property
+    def own_folders(self) -> tuple[str, ...]:
+        """Where the user's project lies: the working directory, and beside each file that the job names."""
+        files = [self.script, *(file for file, _ in self.module_files.values())]
+        folders = [self.directory, *(os.path.dirname(os.path.abspath(file)) for file in files if file)]
+        return tuple(os.path.join(folder, "") for folder in folders)
 
     def load(self, role: str) -> Any:
         return self.named[role].load() if role in self.named else self.cargo.unpacked.get(role)

@@ -2,12 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from repro_loader.errors import UsageError
 from repro_loader.trace.digest import describe
+from repro_loader.trace.events import Sweep
 from repro_loader.trace.fields import SCALARS, leaves
+from repro_loader.trace.packing import number_for, packed
+
+
+class IdList:
+    """Ids as numbers: themselves while they all are whole numbers, and otherwise their digests."""
+
+    def __init__(self) -> None:
+        self._numbers, self._hashed = packed(), False
+
+    def add(self, ids: Sequence[str | int]) -> None:
+        if not self._hashed:
+            try:
+                self._numbers = self._numbers.plus(map(int, ids))
+                return
+            except (ValueError, OverflowError):
+                self._numbers, self._hashed = packed(number_for(str(each)) for each in self._numbers), True
+        self._numbers = self._numbers.plus(number_for(str(each)) for each in ids)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def sweep(self, kind: str = "key") -> Sweep | None:
+        return Sweep("hashed key" if self._hashed else kind, self._numbers) if self._numbers else None
 
 
 def ids_by_key(key: Any, batch: Any) -> list[str]:
@@ -57,4 +81,6 @@ def as_ids(value: Any, *, tuples_are_ids: bool = False) -> list[str]:
 
 def sampler_ids(item: Any) -> list[str]:
     """Return the ids in one item of a sampler or a batch sampler."""
+    if type(item) is int:  # the usual case, of which an epoch may have millions
+        return [str(item)]
     return as_ids([item], tuples_are_ids=True)

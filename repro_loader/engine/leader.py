@@ -1,52 +1,74 @@
-"""The leader of one run: it calls `setup`, forks the ranks of each leg and waits for them."""
+"""The leader of one run: it calls `setup`, starts the ranks of each leg and waits for them."""
 
 from __future__ import annotations
 
 import atexit
 import multiprocessing
 import os
-import signal
 import socket
 import sys
+import traceback
 import weakref
 from contextlib import suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NoReturn
 
+from repro_loader.engine import reaping
 from repro_loader.engine.carrying import Definitions
 from repro_loader.engine.failures import failure_of
 from repro_loader.engine.job import Job
 from repro_loader.engine.legs import Leg, legs_of
+from repro_loader.engine.messages import Start
 from repro_loader.engine.modules import ModuleFiles
 from repro_loader.engine.rank import Rank
 from repro_loader.errors import UsageError
 from repro_loader.probes import install
 from repro_loader.probes.context import Context, emit, here
-from repro_loader.scenario.scenario import Scenario
+from repro_loader.scenario.platform import CAN_FORK, USUAL_START
 from repro_loader.trace.events import Failure, Finished
 from repro_loader.trace.files import OUTPUT
 
 
-def lead(job: Job, scenario: Scenario, groups: dict[int, tuple[int, ...]], folder: Path) -> None:
-    """`groups` gives the data-parallel group of each rank, for each rank count in the run."""
+def leader_main(job: Job, request: Start, folder: Path, launcher: Connection, unwanted: list[Connection]) -> NoReturn:
+    try:
+        for connection in unwanted:
+            connection.close()
+        if hasattr(os, "setsid"):
+            os.setsid()  # code that signals its own process group then reaches this run alone
+        reaping.adopt_orphans()
+        launcher.send(_lead(job, request, folder) and not reaping.has_children())
+        # Stays until it is ended, so that the run's processes can be told from those of other runs.
+        launcher.poll(None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _lead(job: Job, request: Start, folder: Path) -> bool:
+    """Return whether the run got to its end."""
+    scenario = request.scenario
     _capture_output(folder / OUTPUT)
     _forget_exit_handlers()
+    _forget_resource_tracker()
     multiprocessing.set_start_method(scenario.start, force=True)  # `setup` must make locks of the right kind
     install.inherit("tempdir", str(folder))
     sys.meta_path.insert(0, files := ModuleFiles(job.module_files))
     install.inherit("repro_loader.modules", files)
     install.inherit("repro_loader.definitions", Definitions(job.cargo.definitions))
-    install.install(Context(folder, scenario, job.ignore, job.sections))
+    install.install(Context(folder, scenario, job.ignore, job.sections, keyed="key" in job.roles))
     install.offer_stacks("the leader")
     try:
         shared = _set_up(job)
     except BaseException as error:
         emit(failure_of(error, "setup"))
-        return
-    if all(_run_leg(job, leg, groups[leg.scenario.ranks], shared) for leg in legs_of(scenario)):
+        return False
+    if finished := all(_run_leg(job, request, leg, shared) for leg in legs_of(scenario)):
         emit(Finished())
-    _run_exit_handlers()
+    install.run_exit_handlers()
+    return finished
 
 
 def _set_up(job: Job) -> Any:
@@ -66,6 +88,8 @@ def _capture_output(path: Path) -> None:
 
 def _forget_exit_handlers() -> None:
     """What the parent registered is the parent's to clean up."""
+    if not CAN_FORK:
+        return
     atexit._clear()
     finalize: Any = weakref.finalize
     finalize._registered_with_atexit = False
@@ -73,12 +97,12 @@ def _forget_exit_handlers() -> None:
         pending.atexit = False
 
 
-def _run_exit_handlers() -> None:
-    """A forked process would skip them."""
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, AttributeError):
-            stream.flush()
+def _forget_resource_tracker() -> None:
+    """A spawned leader shares the launcher's, which would remove nothing until the launcher ends."""
+    if not CAN_FORK and os.name == "posix":
+        tracker: Any = vars(resource_tracker)["_resource_tracker"]
+        os.close(tracker._fd)
+        tracker._fd = None
 
 
 def _free_port() -> int:
@@ -95,17 +119,16 @@ def _rank_main(rank: Rank, leader: Connection) -> NoReturn:
     # A refusal counts only if every rank makes it, so the others must be heard too.
     leader.send(failure is None or failure.kind == "refusal")
     leader.recv()  # leaving early would break the connections of ranks that are still at work
-    _run_exit_handlers()
-    os._exit(0)
+    install.exit_quickly(0)
 
 
-def _run_leg(job: Job, leg: Leg, groups: tuple[int, ...], shared: Any) -> bool:
+def _run_leg(job: Job, request: Start, leg: Leg, shared: Any) -> bool:
     """Return whether every rank got through. The supervisor ends whatever is left."""
-    fork, port = multiprocessing.get_context("fork"), _free_port()
-    ranks = {}
+    context: Any = multiprocessing.get_context(USUAL_START)
+    port, ranks = _free_port(), {}
     for number in range(leg.scenario.ranks):
-        ours, theirs = fork.Pipe()
-        process = fork.Process(target=_rank_main, args=(Rank(job, leg, number, groups, port, shared), theirs))
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_rank_main, args=(Rank(job, request, leg, number, port, shared), theirs))
         process.start()
         ranks[ours] = (number, process)
     working = dict(ranks)
@@ -124,17 +147,13 @@ def _run_leg(job: Job, leg: Leg, groups: tuple[int, ...], shared: Any) -> bool:
         with suppress(OSError):
             connection.send(None)
     for number, process in ranks.values():
-        _, status = os.waitpid(process.pid or 0, 0)
-        if status:
-            return _note_death(number, os.waitstatus_to_exitcode(status), "exit")
+        process.join()
+        if process.exitcode:
+            return _note_death(number, process.exitcode, "exit")
     return True
-
-
-def describe_exit(code: int) -> str:
-    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
 
 
 def _note_death(number: int, code: int, phase: str) -> bool:
     here.rank = number
-    emit(Failure(phase, f"the process {describe_exit(code)}", kind="died"))
+    emit(Failure(phase, f"the process {reaping.describe_exit(code)}", kind="died"))
     return False

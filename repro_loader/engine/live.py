@@ -84,7 +84,17 @@ class LiveGroup:
     def _record(self, scenario: Scenario, folder: Path) -> None:
         options, driver = self._options, Driver(legs_of(scenario)[0])
         devices = "real" if torch.cuda.is_available() else ""
-        context = Context(folder, scenario, options.ignore, options.sections, devices, self.rank, os.getpid())
+        context = Context(
+            folder,
+            scenario,
+            options.ignore,
+            options.sections,
+            devices,
+            self.rank,
+            os.getpid(),
+            keyed=options.key is not None,
+            supervised=False,
+        )
         with watch.rewound(), install.installed(context), marking_named_sections():
             if devices:
                 emit(Devices(False, int(os.environ.get("LOCAL_RANK", self.rank)), _host()))

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -23,13 +24,14 @@ from repro_loader.engine.drivers import Driver
 from repro_loader.engine.failures import failure_of
 from repro_loader.engine.job import Job
 from repro_loader.engine.legs import Leg
+from repro_loader.engine.messages import Start
 from repro_loader.engine.script import ScriptRun
 from repro_loader.engine.signatures import describe_parameters
 from repro_loader.engine.virtual import run_virtually
 from repro_loader.probes import generator_kinds, install
 from repro_loader.probes.census import take_census
 from repro_loader.probes.context import emit, here
-from repro_loader.probes.footprint import ImportWatch
+from repro_loader.probes.imports import reporting_imports
 from repro_loader.probes.patching import Patches
 from repro_loader.probes.sections import marking_named_sections
 from repro_loader.probes.sources import watching_sources
@@ -45,9 +47,9 @@ _joins = itertools.count()
 @dataclass
 class Rank:
     job: Job
+    request: Start
     leg: Leg
     number: int
-    groups: tuple[int, ...]
     port: int
     shared: Any
 
@@ -56,13 +58,11 @@ class Rank:
         try:
             self._become_rank()
             with ExitStack() as probes:
-                scouting = here.scenario.experiment == "scout"
-                imports = probes.enter_context(ImportWatch()) if scouting else None
+                if self.request.unsafe_libraries is not None and self.number == 0:
+                    probes.enter_context(reporting_imports(self.request.unsafe_libraries, self.job.own_folders))
                 if here.scenario.experiment == "sources":
                     probes.enter_context(watching_sources())
                 self._load_and_drive(driver)
-            if imports:
-                emit(imports.footprint())
         except BaseException as error:  # `sys.exit` in the user's code is a crash like any other
             emit(failure := failure_of(error, driver.phase))
             return failure
@@ -80,9 +80,7 @@ class Rank:
         os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(ranks)))
         os.environ.update(GROUP_RANK="0", GROUP_WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(self.port))
         os.environ.update(TORCHELASTIC_RUN_ID=here.folder.name, TORCHELASTIC_RESTART_COUNT="0")
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = (
-            "lo0" if sys.platform == "darwin" else "lo"
-        )
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _loopback_interface()
         # Workers use one thread, and a float sum depends on how it is split.
         torch.set_num_threads(1)
         generator_kinds.seed_like_a_fresh_interpreter()
@@ -91,7 +89,7 @@ class Rank:
         here.devices = "simulated" if simulate else "real" if gpus else ""
         # Code that was written for `torchrun` joins the group itself, and a script may choose not to.
         install.active.enter_context(Patches()).wrap(dist, "init_process_group", self._join_group)
-        if not self.job.is_script:
+        if not self.job.script:
             dist.init_process_group()
         install.install_devices()
         if here.devices:
@@ -100,8 +98,13 @@ class Rank:
     def _join_group(self, original: Any, *args: Any, **kwargs: Any) -> None:
         if not dist.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if here.devices == "real" and dist.is_nccl_available() else "gloo"
-            meeting_place = f"file://{here.folder}/group-{self.leg.number}-{next(_joins)}"
-            original(backend, meeting_place, rank=self.number, world_size=here.scenario.ranks)
+            path = here.folder / f"group-{self.leg.number}-{next(_joins)}"
+            original(
+                backend,
+                store=dist.FileStore(str(path), here.scenario.ranks),
+                rank=self.number,
+                world_size=here.scenario.ranks,
+            )
             sys.excepthook = sys.__excepthook__
 
     def _load_and_drive(self, driver: Driver) -> None:
@@ -131,9 +134,9 @@ class Rank:
 
     def _drive(self, target: Any, key: Any, driver: Driver) -> None:
         driver.phase, driver.consumer, here.iterating = "build", Consumer(key), False
-        env = make_env(here.scenario, self.number, self.groups, self.shared, driver)
+        env = make_env(here.scenario, self.number, self.request.groups[here.scenario.ranks], self.shared, driver)
         seed_globals(here.scenario, env.data_rank)
-        if self.job.is_script:
+        if self.job.script:
             ScriptRun(target, driver).run()
             return
         # Device 0 is current already, and selecting it would cost a CUDA context.
@@ -145,6 +148,11 @@ class Rank:
         seed_globals(scenario, rank)
         env = make_env(scenario, rank, range(scenario.ranks), self.shared, None)
         return pipeline.build(self.job.load("target"), env, dict(scenario.params))
+
+
+def _loopback_interface() -> str:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, addresses in interfaces for each in addresses if each.address == "127.0.0.1"), "lo")
 
 
 def make_env(scenario: Scenario, rank: int, groups: Sequence[int], shared: Any, driver: Driver | None) -> Env:

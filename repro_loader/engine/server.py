@@ -1,62 +1,87 @@
-"""The warm server: it imports torch once, and forks a launcher for each target. It does no tensor work."""
+"""The warm server: it imports torch once, and keeps a launcher forked from itself. It does no tensor work."""
 
 from __future__ import annotations
 
 import gc
 import importlib
 import os
+import select
 import shutil
 import sys
 import traceback
-from multiprocessing.connection import Connection
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import connection
 from pathlib import Path
+from typing import Any, NoReturn
 
-CLOSED = "closed"
-BROKEN = "broken"
+from repro_loader.engine.messages import Broken, Lost
+from repro_loader.scenario.platform import CAN_FORK
 
-_UNSAFE = 3  # a launcher's exit status
+_OVER = 4  # a launcher's exit status when there is nothing more to serve
+_CLEAN_UP_SECONDS = 5
+_TICK = 0.2
 # Every run would import these, one after another.
-_LAZY_MODULES = ("filelock", "hmac", "secrets", "numpy.random._pickle", "numpy.ma")
+_LAZY_MODULES = ("filelock", "hmac", "secrets", "numpy.random._pickle", "numpy.ma", "repro_loader.api")
 _LAZY_MULTIPROCESSING = ("heap", "popen_fork", "queues", "resource_sharer", "sharedctypes", "synchronize")
 
 
-def main() -> None:
-    host, scratch = Connection(int(sys.argv.pop(1))), Path(sys.argv.pop(1))
+def main() -> NoReturn:
+    kind = getattr(connection, "PipeConnection", connection.Connection)  # the first is Windows's
+    host, scratch = kind(int(sys.argv.pop(1))), Path(sys.argv.pop(1))
     try:
-        _serve(host, scratch)
-    except (EOFError, ConnectionError):  # the host is gone
-        pass
-    except BaseException:
-        host.send((BROKEN, traceback.format_exc()))
+        _reporting_to(host, lambda: _serve(host, scratch))
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)  # unloading torch takes half a second
 
 
-def _serve(host: Connection, scratch: Path) -> None:
+def _reporting_to(host: Any, work: Callable[[], None]) -> int:
+    """Return an exit status."""
+    try:
+        work()
+    except (EOFError, ConnectionError):  # the host is gone
+        return _OVER
+    except BaseException:
+        with suppress(ConnectionError):
+            host.send(Broken(traceback.format_exc()))
+        return _OVER
+    return 0
+
+
+def _serve(host: Any, scratch: Path) -> None:
     gc.disable()  # collections during the import only find that everything is alive
-    from repro_loader.engine import launcher, leader, reaping
+    from repro_loader.engine import reaping
+    from repro_loader.engine.launcher import Launcher
 
     for name in (*_LAZY_MODULES, *(f"multiprocessing.{name}" for name in _LAZY_MULTIPROCESSING)):
         importlib.import_module(name)
     gc.freeze()  # a collection in a forked child would copy every page
     gc.enable()
+    while not CAN_FORK:
+        Launcher(host, scratch).serve()
     reaping.adopt_orphans()
     while True:
-        job, libraries = host.recv()
-        status = _UNSAFE
-        while status == _UNSAFE:
-            if not (child := os.fork()):
-                try:
-                    if not launcher.prepare(job, libraries) and libraries:
-                        os._exit(_UNSAFE)
-                    launcher.Launcher(host, job, scratch).serve()
-                except (EOFError, ConnectionError):
-                    pass
-                except BaseException:
-                    host.send((BROKEN, traceback.format_exc()))
-                finally:
-                    os._exit(0)
-            status, libraries = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), []
+        gone, alive = os.pipe()
+        if not (launcher := os.fork()):
+            os._exit(_reporting_to(host, Launcher(host, scratch).serve))
+        os.close(alive)
+        status = _wait_for(launcher, gone)
+        os.close(gone)
         reaping.end_descendants()
-        host.send((BROKEN, f"its launcher {leader.describe_exit(status)}") if status else (CLOSED,))
+        if status == _OVER:
+            return
+        if status:
+            host.send(Lost(f"its launcher {reaping.describe_exit(status)}"))
+
+
+def _wait_for(launcher: int, gone: int) -> int:
+    """Return the launcher's exit status. Standard input closes with the host, which a stuck launcher would miss."""
+    while True:
+        ready = select.select([gone, 0], [], [], _TICK)[0]
+        if 0 in ready:
+            select.select([gone], [], [], _CLEAN_UP_SECONDS)
+            return _OVER
+        pid, status = os.waitpid(launcher, 0 if ready else os.WNOHANG)  # its orphans may be holding `gone` open
+        if pid:
+            return os.waitstatus_to_exitcode(status)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,12 @@ from repro_loader.probes.indices import Resolver
 from repro_loader.probes.loaders import declared_length
 from repro_loader.probes.patching import Patches
 from repro_loader.scenario.env import Skip
+from repro_loader.scenario.limits import MAX_SWEPT
 from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import IndexTally, NeedsRealRanks, VirtualFailure
+from repro_loader.trace.events import NeedsRealRanks, VirtualFailure, reader_name
+from repro_loader.trace.shares import Shares, count_ids
 
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "irecv", "isend", "new_", "recv", "reduce", "scatter", "send")
-_MAX_UNSIZED = 20_000_000  # indices from one rank; more than that is taken for endless
 _CHUNK = 1 << 16
 _REFERENCE_RANKS = (1, 2, 3, 4)
 
@@ -37,19 +38,8 @@ class _NotVirtual(BaseException):
     pass
 
 
-@dataclass
-class _Epoch:
-    shares: list[Any] = field(default_factory=list)  # each rank's indices
-    steps: list[int] = field(default_factory=list)
-    declared: list[int | None] = field(default_factory=list)
-    batch: int = 1
-    drop_last: bool = False
-    size: int | None = None
-    members: list[list[int]] = field(default_factory=list)
-
-
 def run_virtually(scenarios: list[Scenario], build: Build) -> None:
-    references: dict[Scenario, list[_Epoch]] = {}
+    references: dict[Scenario, list[Shares]] = {}
     with Patches() as patches:
         _answer_for_ranks(patches)
         for number, scenario in enumerate(scenarios):
@@ -66,7 +56,7 @@ def run_virtually(scenarios: list[Scenario], build: Build) -> None:
             if alone not in references:
                 references = {alone: _reference(scenario, build) or epochs}
             for epoch, (ours, usual) in enumerate(zip(epochs, references[alone], strict=True)):
-                emit(_tally(number, epoch, ours, usual, references[alone][0]))
+                emit(replace(count_ids(ours, usual, references[alone][0], epoch), example=number))
 
 
 def _answer_for_ranks(patches: Patches) -> None:
@@ -81,7 +71,7 @@ def _answer_for_ranks(patches: Patches) -> None:
         patches.set(module, "get_world_size", lambda group=None: int(os.environ["WORLD_SIZE"]))
 
 
-def _reference(scenario: Scenario, build: Build) -> list[_Epoch] | None:
+def _reference(scenario: Scenario, build: Build) -> list[Shares] | None:
     for ranks in (ranks for ranks in _REFERENCE_RANKS if ranks < scenario.ranks):
         try:
             return _list_indices(scenario.but(ranks=ranks), build)
@@ -90,8 +80,8 @@ def _reference(scenario: Scenario, build: Build) -> list[_Epoch] | None:
     return None
 
 
-def _list_indices(scenario: Scenario, build: Build) -> list[_Epoch]:
-    epochs = [_Epoch() for _ in range(scenario.epochs)]
+def _list_indices(scenario: Scenario, build: Build) -> list[Shares]:
+    epochs = [Shares() for _ in range(scenario.epochs)]
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(scenario.ranks)))
     for rank in range(scenario.ranks):
         os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
@@ -103,7 +93,7 @@ def _list_indices(scenario: Scenario, build: Build) -> list[_Epoch]:
     return epochs
 
 
-def _add_share(epoch: _Epoch, pipeline: Pipeline) -> None:
+def _add_share(epoch: Shares, pipeline: Pipeline) -> None:
     sampler, resolver = pipeline.batches, None
     if pipeline.kind != "sampler":
         loader = pipeline.batches
@@ -111,14 +101,14 @@ def _add_share(epoch: _Epoch, pipeline: Pipeline) -> None:
             raise _NotVirtual("it is neither a sampler nor a plain DataLoader over indices")
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         resolver, size = Resolver(loader.dataset), declared_length(loader.dataset)
-        if epoch.shares and size != epoch.size:
+        if epoch.ids and size != epoch.size:
             raise _NotVirtual("its dataset differs between ranks, so indices do not name samples")
         epoch.size, epoch.members, epoch.drop_last = size, resolver.members(), loader.drop_last
     declared = declared_length(sampler)
     steps, parts = 0, [np.empty(0, np.int64)]
     for items in _chunks(iter(sampler)):
         steps += len(items)
-        if steps > (_MAX_UNSIZED if declared is None else 64 * declared + _CHUNK):
+        if steps > (MAX_SWEPT if declared is None else 64 * declared + _CHUNK):
             raise _NotVirtual("it is endless")
         if isinstance(items[0], list):
             epoch.batch = max(epoch.batch, *map(len, items))
@@ -126,7 +116,7 @@ def _add_share(epoch: _Epoch, pipeline: Pipeline) -> None:
         parts.append(np.asarray(list(map(resolver.position, items)) if resolver and resolver.is_nested else items))
         if parts[-1].size and (parts[-1].ndim != 1 or parts[-1].dtype.kind not in "iu"):
             raise _NotVirtual("its items are not plain indices")
-    epoch.shares.append(np.concatenate(parts).astype(np.int64, copy=False))
+    epoch.ids[reader_name(len(epoch.ids), None)] = np.concatenate(parts).astype(np.int64, copy=False)
     epoch.steps.append(steps)
     epoch.declared.append(declared)
 
@@ -135,44 +125,3 @@ def _chunks(items: Iterator[Any]) -> Iterator[list[Any]]:
     while chunk := list(itertools.islice(items, _CHUNK)):
         heartbeat()
         yield chunk
-
-
-def _tally(number: int, epoch: int, ours: _Epoch, usual: _Epoch, first: _Epoch) -> IndexTally:
-    values, counts = np.unique(np.concatenate(ours.shares), return_counts=True)
-    known, known_counts = np.unique(np.concatenate(usual.shares), return_counts=True)
-    opening = known if usual is first else np.unique(np.concatenate(first.shares))
-    repeated = values[counts > 1][:3].tolist()
-    seen: dict[bytes, int] = {}
-    twins = (
-        [seen[share.tobytes()], rank]
-        for rank, share in enumerate(ours.shares)
-        if seen.setdefault(share.tobytes(), rank) != rank and len(np.unique(share)) >= 4
-    )
-    return IndexTally(
-        number,
-        epoch,
-        steps=ours.steps,
-        declared=ours.declared,
-        batch=ours.batch,
-        drop_last=ours.drop_last,
-        delivered=int(counts.sum()),
-        distinct=len(values),
-        smallest_share=min(map(len, ours.shares)),
-        usual_ranks=len(usual.shares),
-        usual_size=len(known) if usual.size is None or len(usual.shares) > 1 else usual.size,
-        usual_delivered=int(known_counts.sum()),
-        usual_distinct=len(known),
-        usual_own_repeats=bool((known_counts > 1).any()) and any(len(np.unique(s)) < len(s) for s in usual.shares),
-        usual_new=len(np.setdiff1d(known, opening, assume_unique=True)),
-        same_multiset=np.array_equal(values, known) and np.array_equal(counts, known_counts),
-        twins=next(twins, []),
-        repeated=[
-            [value, *(rank for rank, share in enumerate(ours.shares) if value in share)][:5] for value in repeated
-        ],
-        absent=np.setdiff1d(known, values, assume_unique=True)[:8].tolist(),
-        idle_members={
-            str(member): int(counts.sum()) * (end - low) / ours.members[-1][2]
-            for member, low, end in ours.members
-            if not ((low <= values) & (values < end)).any()
-        },
-    )

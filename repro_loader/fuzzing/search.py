@@ -18,6 +18,7 @@ from repro_loader.errors import UsageError
 from repro_loader.fuzzing.shrinking import Shrinker, magnitude
 from repro_loader.fuzzing.trials import Outcome, OutOfBudget, Trials
 from repro_loader.planning import SEED_DISTANCE
+from repro_loader.scenario.platform import USUAL_START
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.events import Fetch
 
@@ -90,7 +91,7 @@ class Search:
         delays = strategies.delay_plans().map(
             lambda plan: plan if plan and (kinds is None or plan.kind in kinds) else None
         )
-        parts: dict[str, Any] = {"delays": delays, "start": st.sampled_from(options.start or ("fork",))}
+        parts: dict[str, Any] = {"delays": delays, "start": st.sampled_from(options.start or (USUAL_START,))}
         if self._trials.is_virtual:
             parts |= {"delays": st.none(), "habit": st.none(), "resume": st.just(())}
         scenarios = strategies.scenarios(

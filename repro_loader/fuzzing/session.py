@@ -22,8 +22,8 @@ from repro_loader.fuzzing.trials import FUZZED, NAMES, Outcome, OutOfBudget, Tri
 from repro_loader.investigation import Progress, make_report
 from repro_loader.report.model import Report
 from repro_loader.scenario.options import Options
+from repro_loader.scenario.parsing import checked, whole
 from repro_loader.scenario.parsing import seconds as parse_seconds
-from repro_loader.scenario.parsing import whole
 from repro_loader.scenario.scenario import Scenario, counted
 from repro_loader.scenario.token import Replay
 from repro_loader.trace.events import Built, Parameters
@@ -37,13 +37,6 @@ _RERUNS = 5
 _RACES = {"timing-dependent", "nondeterministic", "lock-overlap", "crash"}
 
 
-def _budget(name: str, value: Any, parse: Any) -> Any:
-    try:
-        return None if value is None else parse(value)
-    except ValueError as error:
-        raise UsageError(f"{name}: {error}") from None
-
-
 def fuzz(
     target: Any,
     options: Options,
@@ -52,11 +45,11 @@ def fuzz(
     seconds: Any = None,
     progress: Progress | None = None,
 ) -> Report:
-    examples, seconds = _budget("examples", examples, whole(1, 10**9)), _budget("seconds", seconds, parse_seconds)
+    examples = None if examples is None else checked("examples", examples, whole(1, 10**9))
+    seconds = None if seconds is None else checked("seconds", seconds, parse_seconds)
     began = time.monotonic()
     deadline = began + (seconds or (math.inf if examples else _USUAL_SECONDS))
-    plain = Scenario(seed=options.seed, epochs=options.epochs or 2, seeding=options.seeding or "same")
-    plain = plain.but(workers=min(options.workers or [0]), max_batches=options.max_batches or _BATCHES)
+    plain = options.scenario(workers=min(options.workers or [0]), max_batches=options.max_batches or _BATCHES)
     database, key = hypothesis.settings().database, f"repro-loader:{name_of(target)}".encode()
     with Runner(target, options) as runner:
         (scout,) = runner.run([plain.but(ranks=min(options.ranks or [1]), epochs=1, experiment="scout", fuzzing=True)])

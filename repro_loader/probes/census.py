@@ -20,6 +20,7 @@ from repro_loader.probes.patching import Patches
 from repro_loader.probes.torch_private import forget_ended_workers
 from repro_loader.trace.events import Census
 
+SHARED_MEMORY = Path("/dev/shm")
 SEGMENTS = "segments"  # the file that lists the shared memory that a run has made
 _SETTLE_SECONDS = 0.2
 
@@ -29,13 +30,14 @@ _previous: dict[int, dict[str, int]] = {}
 def live_segments(folder: Path) -> list[Path]:
     listing = folder / SEGMENTS
     names = listing.read_text().splitlines() if listing.exists() else []
-    return [path for name in names if (path := Path("/dev/shm", name)).exists()]
+    return [path for name in names if (path := SHARED_MEMORY / name).exists()]
 
 
 def _descriptors() -> list[str]:
     """List the open descriptors, less one for each file: keeping a file open is caching, opening it again is not."""
     if not psutil.LINUX:
-        return ["a descriptor"] * psutil.Process().num_fds()
+        process: Any = psutil.Process()
+        return ["a descriptor"] * int(process.num_handles() if psutil.WINDOWS else process.num_fds())
     targets: Counter[str] = Counter()
     for number in os.listdir("/proc/self/fd"):
         with suppress(FileNotFoundError):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 from repro_loader.probes.torch_private import worker_place
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.events import Event
-from repro_loader.trace.files import encode, event_file
+from repro_loader.trace.files import INTACT, encode, event_file
 
 _HEARTBEAT_SECONDS = 0.1
 
@@ -27,8 +29,12 @@ class Context:
     devices: str = ""  # "real", "simulated", or "" where there are none
     rank: int = 0
     rank_pid: int = 0  # 0 in the leader, before there are ranks
+    keyed: bool = False  # the consumer takes ids from the batches
+    supervised: bool = True  # the process is ours, not that of a job that we attached to
     epoch: int = 0
     iterating: bool = False  # the pipeline is built and its first epoch has begun
+    skimming: bool = False  # the rank, or this worker, is past the batches that are recorded in detail
+    indexed: bool = False  # the rank lists the indices that its loader requests
     own_loop: bool = False
     plain_loader: bool = False  # nothing lies between the DataLoader and the harness
     watching: bool = True  # False while a script starts a loader other than the one that is checked
@@ -42,6 +48,30 @@ class Context:
 here = Context()
 
 
+def _lose_the_record(error: OSError) -> NoReturn:
+    """Missing events would be taken for faults of the pipeline. Removing a file works on a full disk too."""
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.ENOENT) or not here.supervised:
+        raise error
+    with suppress(OSError):
+        (here.folder / INTACT).unlink()
+    os._exit(1)
+
+
+def open_to_append(path: Path) -> int:
+    try:
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0), 0o600)
+    except OSError as error:
+        _lose_the_record(error)
+
+
+def write_or_exit(descriptor: int, data: bytes) -> None:
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+    except OSError as error:
+        _lose_the_record(error)
+
+
 class _Journal:
     def __init__(self) -> None:
         self._pid = self._descriptor = 0
@@ -52,12 +82,10 @@ class _Journal:
         if not self.open:  # a hook can outlive its probe, in a lock that was made under it
             return
         if self._pid != os.getpid():
-            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-            self._descriptor = os.open(event_file(here.folder, os.getpid()), flags, 0o600)
+            self._descriptor = open_to_append(event_file(here.folder, os.getpid()))
             self._pid = os.getpid()
         # Unbuffered, because torch terminates slow workers and a hang ends in a kill.
-        while line:
-            line = line[os.write(self._descriptor, line) :]
+        write_or_exit(self._descriptor, line)
 
     def close(self) -> None:
         if self._pid == os.getpid():

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,13 +18,16 @@ from repro_loader.probes.generators import watch
 from repro_loader.probes.indices import Resolver
 from repro_loader.probes.patching import Patches
 from repro_loader.probes.torch_private import Fetcher, hook_fetchers
+from repro_loader.scenario.profiles import DETAILED_SAMPLES
 from repro_loader.trace.digest import Description, describe
-from repro_loader.trace.events import Draw, Fetch, Overwritten, RankDraws, Sample
+from repro_loader.trace.events import Draw, Fetch, Overwritten, RankDraws, Sample, Sweep
+from repro_loader.trace.packing import number_for, packed
 
 # Each reader keeps readable values for this many samples an epoch, and digests them again before collation.
 _CLOSELY_WATCHED = 64
 
 _thread = threading.local()
+_readers = itertools.count(1)
 
 
 def note_rank_draws() -> None:
@@ -89,10 +93,15 @@ class _Reader:
     def __init__(self, fetcher: Fetcher) -> None:
         self._resolver = Resolver(fetcher.dataset) if fetcher.stream is None else None
         self._opening_draws = watch.look()  # made by a stream's `__iter__`
-        self._fetches = self._samples = 0
+        self._fetches = self._samples = self._volume = 0
+        self._number = next(_readers)
+        # Where the rank can list the ids, the readers need not.
+        self._sweeps = here.scenario.sweep and here.scenario.skim and not (here.keyed or here.indexed)
 
     def __call__(self, fetcher: Fetcher, indices: Any) -> Any:
         number, self._fetches = self._fetches, self._fetches + 1
+        if self._is_past_the_detail(number):
+            return self._skim(fetcher, indices, number)
         note_rank_draws()
         delays.before_fetch(number)
         source = _Source(_CLOSELY_WATCHED - self._samples)
@@ -114,10 +123,46 @@ class _Reader:
             delays.after_fetch(number)
         draws, self._opening_draws = [*self._opening_draws, *source.draws, *watch.look()], []
         described = describe(batch, here.ignore)
-        emit(Fetch(described.digest, self._identify(fetcher, indices, source), number, began, draws))
-        self._samples += len(source.loaded)
-        memory.note_private_memory(number, described.volume)
+        emit(Fetch(described.digest, samples := self._identify(fetcher, indices, source), number, began, draws))
+        self._sweep(indices, (described for _, described in source.loaded))
+        self._samples, self._volume = self._samples + len(samples), described.volume
+        memory.note_private_memory(number, self._volume)
         return batch
+
+    def _is_past_the_detail(self, number: int) -> bool:
+        scenario = here.scenario
+        if scenario.experiment == "scout":  # it only measures the rest
+            past = self._samples > DETAILED_SAMPLES
+        elif here.in_rank:
+            past = here.skimming
+        else:  # a wrapper may make one batch out of several
+            past = bool(scenario.skim) and number >= scenario.max_batches * (1 if here.plain_loader else 8)
+        here.skimming = here.skimming if here.in_rank else past
+        return past
+
+    def _skim(self, fetcher: Fetcher, indices: Any, number: int) -> Any:
+        def collate(samples: Any) -> Any:
+            each = samples if fetcher.batched and isinstance(samples, list) else [samples]
+            self._sweep(indices, (describe(sample, here.ignore) for sample in each))
+            return fetcher.collate(samples)
+
+        _thread.fetching = True
+        try:
+            batch = fetcher.fetch(indices, None, collate)
+        finally:
+            _thread.fetching = False
+        heartbeat()
+        memory.note_private_memory(number, self._volume)
+        return batch
+
+    def _sweep(self, indices: Any, contents: Iterable[Description]) -> None:
+        if not self._sweeps:
+            return
+        positions = self._resolver.all_positions(indices) if self._resolver else None
+        if positions is None:
+            emit(Sweep("content", packed(number_for(each.digest) for each in contents), self._number))
+        else:
+            emit(Sweep("index", packed(positions), self._number))
 
     def _identify(self, fetcher: Fetcher, indices: Any, source: _Source) -> list[Sample]:
         contents = [(described.fields, described.shown) for _, described in source.loaded]

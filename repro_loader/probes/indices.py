@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from bisect import bisect_right
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import ConcatDataset, Subset
 
@@ -58,6 +58,13 @@ class Resolver:
         except (TypeError, LookupError):
             return None
         return int(index)
+
+    def all_positions(self, indices: Any) -> list[int] | None:
+        """Like `positions`, but None unless each is a plain index."""
+        if not self._inner and type(indices) is list and {*map(type, indices)} == {int} and min(indices) >= 0:
+            return indices  # the usual case, of which an epoch may have millions
+        found = self.positions(indices)
+        return None if None in found else cast("list[int]", found)
 
     def positions(self, indices: Any) -> list[int | None]:
         """Resolve one index, or a batch of them."""

@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
 import gc
 import multiprocessing
 import os
 import signal
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NoReturn
 
 from repro_loader.probes import delays, memory, torch_private
 from repro_loader.probes.census import watching_segments
-from repro_loader.probes.context import Context, emit_once, here, recording
+from repro_loader.probes.context import Context, emit_once, here, open_to_append, recording, write_or_exit
 from repro_loader.probes.devices import watching_devices
 from repro_loader.probes.fetches import watching_fetches
-from repro_loader.probes.footprint import watching_side_effects
 from repro_loader.probes.listings import reversing_listings
 from repro_loader.probes.loaders import watching_loaders
 from repro_loader.probes.locks import watching_locks
 from repro_loader.probes.patching import Patches
 from repro_loader.probes.sections import marking_named_sections, watching_sections
 from repro_loader.probes.seeding import watching_seeds
+from repro_loader.probes.side_effects import watching_side_effects
 from repro_loader.probes.simulation import simulating_devices
 from repro_loader.trace.events import Unobservable
 
@@ -33,6 +35,7 @@ STACKS = "stacks-"  # followed by a pid; the file's first line says whose it is
 
 # A run's processes are thrown away with it, so their probes stay on.
 active = ExitStack()
+_spawned = 0  # the id of this process, if it was not forked from one with probes
 
 
 def install(context: Context) -> None:
@@ -79,10 +82,10 @@ def inherit(name: str, value: object) -> None:
 def offer_stacks(who: str) -> None:
     """Let the supervisor ask for this process's stacks, even while it is stuck outside Python."""
     if STACK_SIGNAL:
-        descriptor = os.open(here.folder / f"{STACKS}{os.getpid()}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        descriptor = open_to_append(here.folder / f"{STACKS}{os.getpid()}")
         faulthandler.register(STACK_SIGNAL, descriptor, all_threads=True)
         faulthandler.enable(descriptor)
-        os.write(descriptor, f"{who}\n".encode())
+        write_or_exit(descriptor, f"{who}\n".encode())
 
 
 class _PauseCollections:
@@ -100,18 +103,37 @@ class _Reinstall:
 
 
 def _reinstall(context: Context) -> _Reinstall:
+    global _spawned
+    _spawned = os.getpid()
     gc.freeze()
     gc.enable()
     install(context)
     install_devices()
-    active.enter_context(marking_named_sections())
+    if context.rank_pid:  # a spawned rank marks them itself, once it has its variables
+        active.enter_context(marking_named_sections())
     return _Reinstall()
 
 
 def _start_process(original: Any, process: Any, *args: Any, **kwargs: Any) -> Any:
+    of_loader = getattr(process._target, "__name__", "") == "_worker_loop"
     if here.rank_pid:
-        of_loader = getattr(process._target, "__name__", "") == "_worker_loop"
         offer_stacks(f"{'a worker' if of_loader else process.name} of rank {here.rank}")
         memory.process_started()
         delays.process_started(process._identity[-1] - 1 if process._identity else 0, of_loader)
-    return original(process, *args, **kwargs)
+    status = original(process, *args, **kwargs)
+    if of_loader and _spawned == os.getpid() and here.scenario.start == "spawn":
+        exit_quickly(status)
+    return status
+
+
+def run_exit_handlers() -> None:
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+def exit_quickly(status: int) -> NoReturn:
+    """Exit as an interpreter would, except that unloading torch takes half a second."""
+    run_exit_handlers()
+    os._exit(status)

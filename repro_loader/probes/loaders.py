@@ -29,6 +29,7 @@ class OwnLoop(Protocol):
 Around = Callable[[Callable[[], Any]], Any]  # runs around each `next` of a pass
 
 own_loop: OwnLoop | None = None
+driven: weakref.ref[DataLoader[Any]] | None = None  # the loader that the harness itself iterates
 # For a script: decides what happens around a pass, given a function that would observe it.
 supervise: Callable[[DataLoader[Any], Callable[[], Around]], Around] | None = None
 
@@ -93,7 +94,7 @@ class _Pass:
                 emit_once(LoaderEnd(self._declared, self._batches))
             raise
         self._batches += 1
-        if here.iterating and not here.plain_loader:
+        if here.iterating and not here.plain_loader and not here.skimming:
             emit(Yielded(describe(batch, here.ignore).digest))
         if self._pins:
             devices.note_pinned_batch(batch)
@@ -106,10 +107,17 @@ def _begin(loader: DataLoader[Any]) -> Around:
     return supervise(loader, lambda: _Pass(loader)) if supervise else _Pass(loader)
 
 
+def _requests(loader: DataLoader[Any]) -> torch_private.Requests | None:
+    if driven is None or loader is not driven():
+        return None
+    # A sampler's saved state may tell how far it has run ahead, so a run that resumes lets it.
+    unlimited = here.scenario.resume or isinstance(loader.dataset, IterableDataset) or not here.plain_loader
+    return torch_private.Requests(None if unlimited else here.scenario.last_batch)
+
+
 @contextmanager
 def watching_loaders() -> Iterator[None]:
     with Patches() as patches:
         torch_private.hook_passes(patches, _begin)
-        if here.scenario.sweep or here.scenario.resume:
-            torch_private.hook_indices(patches)
+        torch_private.hook_indices(patches, _requests)
         yield

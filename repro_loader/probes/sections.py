@@ -27,14 +27,19 @@ _STALL = 0.08
 _STALLED_VISITS = 2
 # Under a lock that every process can share, a stall would only be paid for one reader after another.
 _BRIEF_STALL = 0.003
+_MOST_VISITS = 50_000  # recorded by each process; an endless loop through a section must come to count as a hang
 
 
 class _Observer:
     def __init__(self) -> None:
         self._open: dict[tuple[int, str], list[SectionVisit]] = {}
         self._visits: Counter[tuple[int, str, bool]] = Counter()
+        self._entries: Counter[int] = Counter()
 
     def enter(self, name: str) -> None:
+        self._entries[os.getpid()] += 1
+        if here.skimming or self._entries[os.getpid()] > _MOST_VISITS:
+            return
         delays.jitter("section entry")
         visit = SectionVisit(name, time.monotonic_ns(), 0, locks.held(), user_site())
         self._open.setdefault((threading.get_native_id(), name), []).append(visit)

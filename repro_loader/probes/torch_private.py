@@ -1,4 +1,4 @@
-"""Every use of a private name of torch. Read against torch 2.13, and also run on 2.11."""
+"""Every use of a private name of torch. Read against torch 2.13, and run on 2.11 to 2.14."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import copy
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
@@ -107,27 +108,48 @@ def hook_passes(patches: Patches, begin: Callable[[DataLoader[Any]], Callable[[C
     patches.wrap(dataloader._BaseDataLoaderIter, "__next__", advance)
 
 
-def hook_indices(patches: Patches) -> None:
-    """Keep the indices that each pass requests, for `requested_indices`."""
+@dataclass
+class Requests:
+    """The batches of indices that one pass has asked its sampler for."""
+
+    limit: int | None  # the pass ends after so many, which spares its workers the prefetching of more
+    made: list[Any] = field(default_factory=list)
+
+    @property
+    def cut_short(self) -> bool:
+        return self.limit is not None and len(self.made) > self.limit
+
+
+def hook_indices(patches: Patches, watch: Callable[[DataLoader[Any]], Requests | None]) -> None:
+    """Keep each pass's requests in what `watch(loader)` gives."""
 
     def next_index(original: Any, iterator: Any) -> Any:
-        indices = original(iterator)
-        iterator.observed_indices.append(copy.copy(indices))
+        if (requests := iterator.observed_requests) is None:
+            return original(iterator)
+        if not requests.cut_short:
+            requests.made.append(copy.copy(indices := original(iterator)))
+        if requests.cut_short:
+            raise StopIteration
         return indices
 
-    def begin(original: Any, iterator: Any, *args: Any, **kwargs: Any) -> None:
-        iterator.observed_indices = []
-        original(iterator, *args, **kwargs)
+    def begin(original: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        iterator.observed_requests = watch(loader)
+        original(iterator, loader, *args, **kwargs)
 
+    patches.set(dataloader._BaseDataLoaderIter, "observed_requests", None)
     patches.wrap(dataloader._BaseDataLoaderIter, "_next_index", next_index)
     patches.wrap(dataloader._BaseDataLoaderIter, "__init__", begin)
     patches.wrap(dataloader._BaseDataLoaderIter, "_reset", begin)
 
 
+def was_cut_short(iterator: Any) -> bool:
+    return bool((requests := getattr(iterator, "observed_requests", None)) and requests.cut_short)
+
+
 def requested_indices(iterator: Any) -> Iterator[Any]:
     """Yield the batches of indices that a pass has requested, then those that it still would."""
-    if hasattr(iterator, "observed_indices"):
-        yield from iterator.observed_indices
+    if requests := getattr(iterator, "observed_requests", None):
+        yield from requests.made
         yield from iterator._sampler_iter
 
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from repro_loader.errors import UsageError
+from repro_loader.scenario.limits import MAX_EPOCHS, MAX_RANKS, MAX_VIRTUAL_RANKS, MAX_WORKERS
 from repro_loader.scenario.names import FAMILY_OF
 from repro_loader.scenario.parsing import (
     Parser,
     callable_or,
+    checked,
     did_you_mean,
     flag,
     one_of,
@@ -20,10 +22,9 @@ from repro_loader.scenario.parsing import (
     text,
     whole,
 )
+from repro_loader.scenario.platform import ALL_START_METHODS
 from repro_loader.scenario.profiles import PROFILES
-
-# Every rank and worker is a real process, so these are far above what one machine can usefully run.
-MAX_RANKS = MAX_WORKERS = 64
+from repro_loader.scenario.scenario import Scenario
 
 
 def _option(default: Any, parse: Parser, metavar: str, summary: str, *, repeats: bool = False) -> Any:
@@ -40,7 +41,7 @@ class Options:
     )
     virtual_ranks: tuple[int, ...] | None = _option(
         None,
-        several(whole(1, 2**16), may_be_empty=False),
+        several(whole(1, MAX_VIRTUAL_RANKS), may_be_empty=False),
         "4096",
         "check only a sampler's indices, on virtual ranks",
         repeats=True,
@@ -50,13 +51,13 @@ class Options:
     )
     start: tuple[str, ...] | None = _option(
         None,
-        several(one_of(("fork", "spawn", "forkserver")), may_be_empty=False),
+        several(one_of(ALL_START_METHODS), may_be_empty=False),
         "fork,spawn",
         "start methods: fork, spawn, forkserver",
         repeats=True,
     )
     seed: int = _option(0, whole(0, 2**32 - 1), "N", "the seed that the pipeline gets as env.seed")
-    epochs: int | None = _option(None, whole(1, 1000), "N", "epochs in each run")
+    epochs: int | None = _option(None, whole(1, MAX_EPOCHS), "N", "epochs in each run")
     delays: str = _option(
         "all", one_of(("off", "jitter", "stalls", "all")), "KIND", "injected delays: off, jitter, stalls or all"
     )
@@ -98,16 +99,23 @@ class Options:
             name = given.replace("-", "_")
             if name not in parsers:
                 raise UsageError(f"unknown option {given!r}; {did_you_mean(name, parsers)}")
-            try:
-                if value is not None:
-                    parsed[name] = parsers[name](value)
-            except ValueError as error:
-                raise UsageError(f"{given}: {error}") from None
+            if value is not None:
+                parsed[name] = checked(given, value, parsers[name])
         options = cls(**parsed)
         for ranks in options.ranks or ():
             if isinstance(options.replicas, int) and ranks % options.replicas:
                 raise UsageError(f"ranks: {ranks} is not a multiple of replicas={options.replicas}")
+        Scenario(max(options.ranks or [1]), max(options.workers or [0])).validate()
         return options
+
+    def scenario(self, **changes: Any) -> Scenario:
+        """Return the simplest scenario with these options' seed, seeding, epochs and length, and then `changes`."""
+        return Scenario(
+            seed=self.seed,
+            epochs=self.epochs or PROFILES[self.profile].epochs,
+            seeding=self.seeding or "same",
+            max_batches=self.max_batches or Scenario.max_batches,
+        ).but(**changes)
 
     def given(self) -> dict[str, Any]:
         """Return the options that are not at their default."""

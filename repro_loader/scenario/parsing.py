@@ -11,7 +11,16 @@ import operator
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from repro_loader.errors import UsageError
+
 Parser = Callable[[Any], Any]
+
+
+def checked(name: str, value: Any, parse: Parser) -> Any:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise UsageError(f"{name}: {error}") from None
 
 
 def did_you_mean(word: str, choices: Collection[str]) -> str:

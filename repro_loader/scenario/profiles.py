@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 # Ranks and workers alive at once, unless the user asks for a bigger scenario.
-MAX_PROCESSES = 16
+USUAL_PROCESSES = 16
+# An epoch with more samples than this is long: only its first batches are recorded sample by sample.
+DETAILED_SAMPLES = 4096
 
 
 @dataclass(frozen=True)

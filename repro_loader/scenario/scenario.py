@@ -6,6 +6,11 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from repro_loader.errors import UsageError
+from repro_loader.scenario import limits
+from repro_loader.scenario.parsing import checked, one_of, whole
+from repro_loader.scenario.platform import ALL_START_METHODS, USUAL_START
+
 # A run that departs from a plain one in order to answer a single question.
 Experiment = Literal["scout", "devices", "listings", "reread", "pickle", "sources", "leaks", "nudge", "late-nudge"]
 
@@ -35,13 +40,14 @@ class Scenario:
 
     ranks: int = 1
     workers: int = 0
-    start: str = "fork"
+    start: str = USUAL_START
     seed: int = 0
     epochs: int = 2
     seeding: str = "same"
     delays: Delays | None = None
-    max_batches: int = 2000
-    sweep: bool = False  # after `max_batches`, list the sampler's remaining indices without loading them
+    max_batches: int = 2000  # of each rank's epoch, recorded sample by sample
+    skim: int = 0  # then read on up to this batch, keeping one digest for each
+    sweep: bool = False  # list the ids of the whole epoch; a sampler's need not be loaded for that
     attempt: int = 0  # tells a rerun from the run that it repeats
     hash_seed: int = 1
     experiment: Experiment | None = None
@@ -61,6 +67,29 @@ class Scenario:
     def but(self, **changes: Any) -> Scenario:
         return dataclasses.replace(self, **changes)
 
+    def validate(self) -> None:
+        """Raise `UsageError` beyond the limits. A scenario may come from a token, or be made by hand."""
+        checked("epochs", self.epochs, whole(1, limits.MAX_EPOCHS))
+        checked("start", self.start, one_of(ALL_START_METHODS))
+        for ranks, workers in filter(None, [(self.ranks, self.workers), self.resume_on]):
+            ranks = checked("ranks", ranks, whole(1, limits.MAX_VIRTUAL_RANKS if self.virtual else limits.MAX_RANKS))
+            workers = checked("workers", workers, whole(0, limits.MAX_WORKERS))
+            if not self.virtual and ranks * (1 + workers) > limits.MAX_PROCESSES:
+                raise UsageError(
+                    f"{ranks} ranks with {workers} workers each are more than {limits.MAX_PROCESSES} processes; "
+                    "virtual_ranks checks a sampler at any scale"
+                )
+
+    @property
+    def last_batch(self) -> int:
+        """How far each rank reads."""
+        return max(self.max_batches, self.skim)
+
+    @property
+    def is_only_compared(self) -> bool:
+        """Whether the run is there to be held against a plain one, batch for batch."""
+        return bool(self.attempt or self.delays or self.hash_seed != 1 or self.experiment == "listings")
+
     @property
     def readers(self) -> int:
         """How many processes fetch samples."""
@@ -74,7 +103,7 @@ class Scenario:
     def size(self) -> tuple[int, ...]:
         """Sorts scenarios from the simplest to the most elaborate."""
         return (
-            self.start != "fork",
+            self.start != USUAL_START,
             self.ranks,
             self.workers,
             bool(self.experiment),

@@ -44,9 +44,12 @@ class Replay:
             packed = base64.urlsafe_b64decode(token.removeprefix(PREFIX) + "==")
             inflater = zlib.decompressobj()
             body = json.loads(inflater.decompress(packed, _MAX_BYTES))
-            if not inflater.eof or body["finding"] not in FAMILY_OF:
+            if not inflater.eof or body["finding"] not in FAMILY_OF or not body["scenarios"]:
                 raise ValueError
             scenarios = tuple(_with_params(Scenario.from_json(each), ast.literal_eval) for each in body["scenarios"])
-            return cls(body["finding"], tuple(map(str, body["targets"])), dict(body["options"]), scenarios)
-        except (ValueError, KeyError, TypeError, AttributeError, SyntaxError, zlib.error):
+            replay = cls(body["finding"], tuple(map(str, body["targets"])), dict(body["options"]), scenarios)
+        except (ValueError, KeyError, TypeError, AttributeError, SyntaxError, RecursionError, zlib.error):
             raise UsageError("the replay token is damaged; copy it again, whole") from None
+        for scenario in scenarios:
+            scenario.validate()
+        return replay

@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from repro_loader.testing._arguments import checked_whole
+from repro_loader.scenario.parsing import checked, whole
 
 
 class NumberedDataset(Dataset[dict[str, Any]]):
     """Sample `i` is `{"id": i, "x": a float tensor of `shape`}`. Its values depend on `i` alone."""
 
     def __init__(self, size: int = 24, *, shape: Sequence[int] = (4,)) -> None:
-        self.size = checked_whole("size", size, 0, 2**63 - 1)
-        self.shape = tuple(checked_whole("shape", length, 0, 2**31) for length in shape)
+        self.size: int = checked("size", size, whole(0, 2**63 - 1))
+        self.shape = tuple(checked("shape", length, whole(0, 2**31)) for length in shape)
 
     def __len__(self) -> int:
         return self.size

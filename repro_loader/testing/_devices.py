@@ -9,8 +9,8 @@ import torch
 
 from repro_loader.probes.patching import Patches
 from repro_loader.probes.simulation import simulating_devices
-from repro_loader.scenario.options import MAX_RANKS
-from repro_loader.testing._arguments import checked_whole
+from repro_loader.scenario.limits import MAX_RANKS
+from repro_loader.scenario.parsing import checked, whole
 
 
 class SimulatedDevices:
@@ -20,7 +20,7 @@ class SimulatedDevices:
     """
 
     def __init__(self, count: int = 2) -> None:
-        self.count = checked_whole("count", count, 1, MAX_RANKS)
+        self.count = checked("count", count, whole(1, MAX_RANKS))
         self.pins: list[int] = []
         self._active = ExitStack()
 

@@ -9,11 +9,9 @@ from typing import Any
 
 from repro_loader import api
 from repro_loader.errors import UsageError
-from repro_loader.investigation import investigate
-from repro_loader.scenario.options import Options
 from repro_loader.testing._snapshot_file import Row, Snapshot
 from repro_loader.trace.digest import combine
-from repro_loader.trace.events import Footprint
+from repro_loader.trace.events import Imports
 from repro_loader.trace.trace import Pass, Trace
 
 # Later batches share rows that double in length, so that a file grows with the logarithm of the epoch.
@@ -49,10 +47,7 @@ class Recording:
 
     def _libraries(self) -> list[str]:
         """Return the distributions that a rank imports for this target."""
-        scout = self._trace.scenario.but(experiment="scout", epochs=1, max_batches=1)
-        options = Options.parse({name: value for name, value in self._options.items() if name != "scenario"})
-        trace = investigate(self._target, options, [], [scout]).traces[0]
-        packages = {name.partition(".")[0] for each in trace.of(Footprint) for name, _ in each.libraries}
+        packages = {package for each in self._trace.of(Imports) for package in each.packages}
         owners = metadata.packages_distributions()
         return sorted({owner.lower() for package in packages for owner in owners.get(package, ())} - _TEST_TOOLS)
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from repro_loader.trace.packing import Numbers
 
 
 @dataclass(kw_only=True)
@@ -44,7 +47,18 @@ class EpochStart(Event):
 class EpochEnd(Event):
     epoch: int
     truncated: bool = False
-    swept: list[list[int]] | None = None  # every batch of indices that the sampler gives, loaded or not
+    steps: int | None = None  # the batches in the whole epoch, if it was skimmed or swept to its end
+    skimmed: Sequence[int] = ()  # a digest of each batch that was read after the recorded ones
+    read_to_end: bool = True
+
+
+@dataclass
+class Sweep(Event):
+    """Ids of the samples of a long epoch, as numbers. One reader's events of one pass are joined as they are read."""
+
+    kind: str  # "index", "key", "hashed key" or "content"
+    numbers: Numbers
+    reader: int = 0  # numbers a process's passes from 1; with 0, these are all the rank's ids
 
 
 @dataclass
@@ -190,8 +204,8 @@ class Parameters(Event):
 
 
 @dataclass
-class IndexTally(Event):
-    """One epoch's indices over all ranks. The `usual_` fields are those of the smallest rank count that runs."""
+class IdCounts(Event):
+    """One epoch's ids over all readers. The `usual_` fields are those of the smallest scenario that runs."""
 
     example: int
     epoch: int
@@ -199,18 +213,20 @@ class IndexTally(Event):
     declared: list[int | None]
     batch: int
     drop_last: bool
-    delivered: int
-    distinct: int
+    readers: int
+    repeats: int
+    missing: int
     smallest_share: int
-    usual_ranks: int
+    usual_readers: int
     usual_size: int
     usual_delivered: int
-    usual_distinct: int
+    usual_repeats: int
+    usual_missing: int
     usual_own_repeats: bool
-    usual_new: int  # indices that its first epoch did not have
+    usual_new: int  # ids that its first epoch did not have
     same_multiset: bool
-    twins: list[int]  # two ranks with the very same indices
-    repeated: list[list[int]]  # a few indices, each followed by ranks that gave it
+    twins: list[str]  # two readers with the very same ids
+    repeated: dict[str, list[str]]  # a few ids, each with readers that gave it
     absent: list[int]
     idle_members: dict[str, float]  # of a ConcatDataset, each with the samples that its size would give it
 
@@ -355,11 +371,24 @@ class PrivateMemory(Event):
 
 
 @dataclass
-class Footprint(Event):
-    """What the engine needs to know in order to make later runs faster."""
+class SharedMemoryFull(Event):
+    """When the run ended, /dev/shm had no room left."""
 
-    libraries: list[tuple[str, dict[str, str]]]  # safe to import before forking, each with the variables set by then
-    import_seconds: float
+
+# What the engine needs to know in order to make later runs faster
+
+
+class Library(NamedTuple):
+    name: str  # a module
+    variables: dict[str, str]  # those that had been changed by the time of its import
+
+
+@dataclass
+class Imports(Event):
+    libraries: list[Library]  # those that seem safe to import before forking
+    seconds: float
+    stopped_at: str = ""  # the slow one, in whose import the rank ended itself
+    packages: list[str] = field(default_factory=list)  # all the installed ones that it asked for, loaded or not
 
 
 @dataclass

@@ -14,13 +14,18 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from repro_loader.errors import UsageError
+from repro_loader.scenario.limits import MAX_DEPTH
+
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 BY_TEXT = (enum.Enum, PurePath, range, slice, uuid.UUID, decimal.Decimal, datetime.date, datetime.timedelta)
 BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
 _WHOLE = (*SCALARS, *BY_TEXT, *BY_NAME, bytearray, memoryview, set, frozenset)
 _ARRAYS = {("torch", "Tensor"), ("numpy", "ndarray"), ("numpy", "generic"), ("PIL.Image", "Image")}
 
-MAX_DEPTH = 100
+# A container that several paths lead to is taken apart at each, so that sharing makes no difference. In a densely
+# linked graph the paths are countless, so from this many repeats on it is only named.
+_MOST_REPEATS = 1000
 # A longer run of scalars is one value, such as a list of tokens, rather than a record.
 _LONGEST_RECORD = 8
 
@@ -67,15 +72,23 @@ def attributes(value: Any) -> dict[str, Any]:
 def leaves(value: Any, ignore: Collection[str] = (), within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Yield `(path, leaf)`. `within` holds the ids of the containers around `value`, to stop at cycles."""
     stack = [("", value, within)]
+    opened: dict[int, tuple[int, Any]] = {}  # each container's number; it is kept so that its id stays its own
+    repeats = 0
     while stack:
         path, item, outer = stack.pop()
         if ignore and any(_matches(path, name) for name in ignore):
             continue
         if type(item) not in (dict, tuple, list) and (is_array(item) or isinstance(item, _WHOLE)):
             yield path, item
-        elif id(item) in outer or len(outer) >= MAX_DEPTH:
-            yield path, "<cycle>" if id(item) in outer else "<too deep>"
+        elif id(item) in outer:
+            yield path, "<cycle>"
+        elif id(item) in opened and (repeats := repeats + 1) > _MOST_REPEATS:
+            yield path, f"<container {opened[id(item)][0]}>"
+        elif len(outer) >= MAX_DEPTH:
+            field = ".".join(path.split(".")[:3])
+            raise UsageError(f"the field {field}... is nested more than {MAX_DEPTH} deep; leave it out with ignore=")
         elif children := list(_children(item)):
+            opened.setdefault(id(item), (len(opened), item))
             inner = (*outer, id(item))
             stack += [(f"{path}.{name}" if path else name, child, inner) for name, child in reversed(children)]
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -23,6 +23,7 @@ from repro_loader.trace.events import (
     Loader,
     Sample,
     SectionVisit,
+    Sweep,
     Yielded,
 )
 
@@ -50,8 +51,11 @@ class Pass:
     direct: bool = True  # `fetches[i]` is `batches[i]`; otherwise the user's code changed the batches in between
     declared: int | None = None
     ended: bool = False
-    truncated: bool = False
-    swept: list[list[int]] | None = None
+    truncated: bool = False  # the epoch is longer than `batches`
+    read_to_end: bool = False
+    skimmed: Sequence[int] = ()  # a digest of each later batch that was read
+    steps: int | None = None  # the batches in the whole epoch, where that is known
+    sweeps: list[Sweep] = field(default_factory=list)  # all the ids of a long epoch, for the rank or for each reader
 
     def deliveries(self) -> Iterator[Delivery]:
         for number, fetch in enumerate(self.fetches):
@@ -138,10 +142,18 @@ class Trace:
             table[start.epoch][start.rank].declared = start.declared
         for end in self.of(EpochEnd):
             each = table[end.epoch][end.rank]
-            each.ended, each.truncated, each.swept = True, end.truncated, end.swept
+            each.ended, each.truncated, each.read_to_end = True, end.truncated, end.read_to_end
+            each.skimmed, each.steps = end.skimmed, end.steps
+        for sweep in sorted(self.of(Sweep), key=lambda sweep: (bool(sweep.reader), sweep.worker or 0)):
+            each = table[self.epoch_of(sweep)][sweep.rank]
+            # What readers fetched is what was delivered only if the pass got to its end.
+            is_whole = not sweep.reader or (each.read_to_end and all(other.reader for other in each.sweeps))
+            each.sweeps += [sweep] * (each.truncated and is_whole)
         for batch in self.of(Batch):
             table[batch.epoch][batch.rank].batches.append(batch)
-        self._link_fetches([each for passes in table for each in passes])
+        for each in (passes := [each for passes in table for each in passes]):
+            each.steps = len(each.batches) if each.ended and not each.truncated else each.steps
+        self._link_fetches(passes)
         return table
 
     def _link_fetches(self, passes: list[Pass]) -> None:

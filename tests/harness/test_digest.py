@@ -2,6 +2,7 @@ import collections
 import copy
 import dataclasses
 import datetime
+import functools
 import pickle
 from fractions import Fraction
 from pathlib import Path
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from repro_loader import UsageError
 from repro_loader.trace.digest import describe
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -95,11 +97,35 @@ def test_fields_have_paths_and_can_be_ignored_at_any_depth():
     assert list(describe((1, (2, 3)), ["0"]).fields) == ["1.0", "1.1"]
 
 
-def test_very_deep_nesting_ends():
-    deep = []
-    for _ in range(5000):
-        deep = [deep]
-    assert len(describe(deep).fields) == 1
+def nested(depth):
+    return functools.reduce(lambda inner, _: {"next": inner}, range(depth), 0)
+
+
+def test_nesting_beyond_the_limit_is_refused_unless_it_is_ignored():
+    assert len(describe(nested(1000)).fields) == 1
+    with pytest.raises(UsageError, match=r"the field tree\.next\.next\.\.\. is nested more than 1000 deep; .* ignore="):
+        describe({"tree": nested(1000)})
+    assert list(describe({"tree": nested(5000), "id": 1}, ["tree"]).fields) == ["id"]
+
+
+def complete_graph(label):
+    nodes = [{"label": number} for number in [*range(39), label]]
+    for node in nodes:
+        node["neighbours"] = list(nodes)
+    return nodes[0]
+
+
+def diamonds(label):
+    return functools.reduce(lambda inner, _: [inner, inner], range(200), [label])
+
+
+@pytest.mark.parametrize("make", [complete_graph, diamonds])
+def test_a_sample_with_countless_paths_has_a_digest(make):
+    assert describe(make(50)).digest == describe(make(50)).digest != describe(make(51)).digest
+
+
+def test_sharing_a_container_makes_no_difference():
+    assert describe([{"a": [1]}] * 50).digest == describe([{"a": [1]} for _ in range(50)]).digest
 
 
 values = st.recursive(

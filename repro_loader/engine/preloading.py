@@ -1,0 +1,64 @@
+"""Import libraries in the launcher, so that no rank has to."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from repro_loader.engine import reaping
+from repro_loader.probes import generator_kinds
+from repro_loader.probes.callsite import origin_of
+from repro_loader.probes.imports import EarlyImports
+from repro_loader.trace.events import Library
+
+_UNSAFE = 3
+
+
+class _Watchdog:
+    """An import finder that finds nothing. SIGALRM ends the process if it is not asked for `seconds`."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    def find_spec(self, *arguments: Any) -> None:
+        signal.setitimer(signal.ITIMER_REAL, self._seconds)
+
+
+def _give_up() -> NoReturn:
+    os._exit(_UNSAFE)
+
+
+def preload(libraries: Sequence[Library], timeout: float) -> bool:
+    """Return whether another job could use the imports too. If forking is unsafe after them, the process exits."""
+    wanted = [library for library in libraries if library.name not in sys.modules]
+    if not wanted:
+        return True
+    borrowed: dict[str, str | None] = {}
+    sys.meta_path.insert(0, watchdog := _Watchdog(timeout))
+    with EarlyImports(on_unsafe=_give_up) as imports:
+        for name, variables in wanted:
+            changes = {key: value for key, value in variables.items() if os.environ.get(key) != value}
+            borrowed = {**{key: os.environ.get(key) for key in changes}, **borrowed}
+            os.environ.update(changes)
+            try:
+                importlib.import_module(name)
+            except BaseException:  # a rank will meet the same error, and report it
+                _give_up()
+    sys.meta_path.remove(watchdog)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    if threading.active_count() > 1 or reaping.has_children() or torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        _give_up()
+    for key, value in borrowed.items():  # the user's code sets them again, and may look first
+        os.environ.pop(key, None)
+        os.environ.update({} if value is None else {key: value})
+    generator_kinds.seeded_by_the_os += imports.unseeded
+    gc.freeze()
+    return not borrowed and all(origin_of(sys.modules.get(name)) != "user" for name, _ in wanted)

@@ -1,0 +1,157 @@
+"""One run, as its launcher sees it: its progress, its limits and its end."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing import resource_tracker
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from repro_loader.engine import reaping, stacks
+from repro_loader.engine.job import Job
+from repro_loader.engine.leader import leader_main
+from repro_loader.engine.messages import Ended, Start
+from repro_loader.probes.census import SHARED_MEMORY, live_segments
+from repro_loader.scenario.limits import MAX_TRACE_BYTES
+from repro_loader.scenario.platform import CAN_FORK, USUAL_START
+from repro_loader.trace.events import Event, Failure, Hang, SharedMemoryFull
+from repro_loader.trace.files import INTACT, OUTPUT, PATTERN
+
+TICK = 0.1
+_KEPT_OUTPUT = 4000
+_MOST_OUTPUT = 2**20  # on disk
+_NEARLY_FULL = 2**20
+
+
+class _IdleClock:
+    """Counts the time without progress in which the run could have made some, so that a slow machine is no hang."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._looked = time.monotonic()
+        self._queued: dict[int, float] = {}
+
+    def tick(self, leader: int, progressed: bool) -> None:
+        # A longer gap means that the launcher stood still too, as in a suspended machine.
+        elapsed, self._looked = min(time.monotonic() - self._looked, 5 * TICK), time.monotonic()
+        if progressed:
+            self.seconds, self._queued = 0, {}
+            return
+        before, self._queued = self._queued, _seconds_queued(leader) if self.seconds > 2 * TICK else {}
+        starved = max((seconds - before.get(pid, seconds) for pid, seconds in self._queued.items()), default=0)
+        self.seconds += max(elapsed - starved, elapsed / 20)  # code that spins in many processes must still end
+
+
+def _seconds_queued(leader: int) -> dict[int, float]:
+    """Return how long each process of a run has waited for a core. Only Linux tells."""
+    queued = {}
+    for process in reaping.family_of(leader) if psutil.LINUX else ():
+        with suppress(OSError, IndexError):
+            queued[process.pid] = int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[1]) / 1e9
+    return queued
+
+
+def _is_full(folder: Path) -> bool:
+    return folder.is_dir() and shutil.disk_usage(folder).free < _NEARLY_FULL
+
+
+class Run:
+    def __init__(self, job: Job, request: Start, folder: Path) -> None:
+        self._job, self._request, self._folder = job, request, folder
+        self._began = self._ticked = time.monotonic()
+        self._idle = _IdleClock()
+        self._written, self._earlier_output = 0, b""
+        self._events: list[Event] = []
+        self._obstacle = ""
+        self._tidy = False  # it got to its end, and left no process behind
+
+    def start(self, inherited: list[Any]) -> Ended | None:
+        """Return an answer for the host if the run cannot start. The leader closes the connections in `inherited`."""
+        context: Any = multiprocessing.get_context(USUAL_START)
+        try:
+            self._folder.mkdir()
+            (self._folder / INTACT).touch()
+        except OSError:
+            return Ended(self._request.number, 0, "", {}, obstacle=self._lost_scratch())
+        self.done, theirs = context.Pipe()
+        unwanted = [*inherited, self.done] if CAN_FORK else []
+        arguments = (self._job, self._request, self._folder, theirs, unwanted)
+        self._leader = context.Process(target=leader_main, args=arguments)
+        with theirs:
+            self._leader.start()
+        return None
+
+    def is_over(self) -> bool:
+        with suppress(EOFError, ConnectionError):
+            if self.done.poll():
+                self._tidy = self.done.recv()
+                return True
+        if (code := self._leader.exitcode) is not None:
+            self._events.append(Failure("setup", f"the process {reaping.describe_exit(code)}", kind="died"))
+            return True
+        if time.monotonic() - self._ticked < TICK:
+            return False
+        self._ticked = time.monotonic()
+        self._trim_output()
+        with suppress(FileNotFoundError):
+            before, self._written = self._written, sum(path.stat().st_size for path in self._folder.glob(PATTERN))
+            self._idle.tick(self._leader.pid, progressed=self._written != before)
+        if self._written > MAX_TRACE_BYTES:
+            self._obstacle = f"one run recorded more than {MAX_TRACE_BYTES >> 20} MB of events; lower max_batches"
+        elif self._idle.seconds > self._job.timeout:
+            self._events.append(Hang(stacks.ask_for(reaping.family_of(self._leader.pid), self._folder)))
+        return bool(self._obstacle or self._events)
+
+    def end(self, others: Sequence[Run]) -> Ended:
+        """Clean up, apart from the folder, which the host has yet to read."""
+        seconds = time.monotonic() - self._began
+        if not (self._folder / INTACT).exists() or (_is_full(self._folder) and not self._tidy):
+            self._obstacle = self._lost_scratch()
+        if _is_full(SHARED_MEMORY):
+            self._events.append(SharedMemoryFull())
+        self._end_processes(others)
+        for event in self._events:
+            event.time = time.monotonic_ns()
+        output = (self._earlier_output + self._output_tail())[-_KEPT_OUTPUT:].decode(errors="replace")
+        return Ended(self._request.number, seconds, output, stacks.dumped(self._folder), self._events, self._obstacle)
+
+    def discard(self, others: Sequence[Run]) -> None:
+        self._end_processes(others)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _end_processes(self, others: Sequence[Run]) -> None:
+        family = [] if self._tidy else reaping.family_of(self._leader.pid)[1:]
+        self._leader.kill()
+        self._leader.join()
+        self._leader.close()
+        self.done.close()
+        if not self._tidy:
+            # Without fork, the launcher has a resource tracker of its own among its children.
+            tracker = getattr(vars(resource_tracker)["_resource_tracker"], "_pid", None)
+            reaping.end_descendants([tracker, *(other._leader.pid for other in others)], also=family)
+        for segment in live_segments(self._folder):
+            segment.unlink(missing_ok=True)
+
+    def _lost_scratch(self) -> str:
+        temporary = self._folder.parent.parent
+        what = "is full" if self._folder.parent.is_dir() else "was emptied"
+        return f"the temporary folder {temporary} {what}, so a run could not be recorded; TMPDIR chooses another"
+
+    def _output_tail(self) -> bytes:
+        with suppress(FileNotFoundError), (self._folder / OUTPUT).open("rb") as output:
+            output.seek(max(0, output.seek(0, os.SEEK_END) - _KEPT_OUTPUT))
+            return output.read(_KEPT_OUTPUT)
+        return b""
+
+    def _trim_output(self) -> None:
+        with suppress(OSError):
+            if (self._folder / OUTPUT).stat().st_size > _MOST_OUTPUT:
+                self._earlier_output = self._output_tail()
+                os.truncate(self._folder / OUTPUT, 0)

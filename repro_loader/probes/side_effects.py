@@ -1,0 +1,45 @@
+"""See the pipeline reach outside its run, which keeps runs from going side by side, and take its reads for progress."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from repro_loader.probes.callsite import first_caller
+from repro_loader.probes.context import emit_once, heartbeat, here
+from repro_loader.trace.events import SideEffect
+
+_READS = frozenset(("open", "os.scandir", "os.listdir"))
+_WRITES = frozenset(("open", "socket.connect", "socket.bind", "sqlite3.connect"))
+_WATCHED = _READS | _WRITES | {"import"}
+_MOST_PATHS = 1 << 20
+
+
+@contextmanager
+def watching_side_effects() -> Iterator[None]:
+    watching = True
+    own = (str(here.folder), "/dev/", "/proc/")
+    visited: set[int] = set()
+
+    def audit(event: str, args: tuple[Any, ...]) -> None:
+        if event not in _WATCHED or not watching or (event in _READS and isinstance(args[0], int)):
+            return
+        if event not in _WRITES or (event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR)):
+            # A slow import or a long scan is no hang. Asking for the same name again and again may be one.
+            if (slot := hash(str(args[0])) % _MOST_PATHS) not in visited:
+                visited.add(slot)
+                heartbeat()
+            return
+        frame = first_caller()
+        inner = frame and frame.f_globals.get("__name__", "").startswith(("multiprocessing.", "importlib."))
+        if not inner and not str(args[0]).startswith(own):
+            emit_once(SideEffect())
+
+    sys.addaudithook(audit)  # such a hook cannot be removed
+    try:
+        yield
+    finally:
+        watching = False

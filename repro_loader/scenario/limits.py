@@ -1,0 +1,9 @@
+"""The most that the harness takes on. Each limit is far above real use, and guards the machine against a slip."""
+
+MAX_RANKS = MAX_WORKERS = 64
+MAX_VIRTUAL_RANKS = 2**16
+MAX_EPOCHS = 1000
+MAX_PROCESSES = 512  # ranks and workers in one run
+MAX_DEPTH = 1000  # of the containers in a sample; pickle gives up sooner
+MAX_TRACE_BYTES = 256 * 2**20  # the events of one run
+MAX_SWEPT = 20_000_000  # ids that one rank lists in one epoch
