@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from repro_loader.investigation import investigate, replay
+from repro_loader.investigation.checking import investigate
+from repro_loader.investigation.replaying import replay
 from repro_loader.scenario.names import FAMILY_OF
 from repro_loader.scenario.options import Options
 

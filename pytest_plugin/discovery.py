@@ -22,12 +22,13 @@ import pytest
 
 from repro_loader.engine.job import name_of
 from repro_loader.probes.callsite import origin
+from repro_loader.report.text import plain
 
 from . import examination, settings, sharing
 from .capture import Capture, capture
 from .marker import Choices, choices_for
 from .recorder import RECORDER
-from .results import Result, plain, replayed_by
+from .results import Result, set_replay_commands
 from .stand_ins import StandIns
 from .watching import Watcher
 
@@ -153,22 +154,22 @@ class Discovery:
         if hasattr(item.ihook, "pytest_timeout_cancel_timer"):  # pytest-timeout's limit is for the test, not for us
             item.ihook.pytest_timeout_cancel_timer(item=item)
         key = _key(found, test.choices)
-        shared = sharing.once_per_run(self._config, key, lambda: self._examine(found, test.choices))
-        command = settings.rerun_command(item)
-        errors, warnings = (
-            {name: replayed_by(command, lines) for name, lines in group.items()}
-            for group in (shared.errors, shared.warnings)
-        )
-        result = dataclasses.replace(shared, title=plain(found.title), identity=key, errors=errors, warnings=warnings)
+        shared = sharing.once_per_run(self._config, key, lambda: self._examine(item, found, test.choices))
+        result = shared.replayed_by(settings.rerun_command(item))
+        result.title, result.identity = plain(found.title), key
         self._config.stash[RECORDER].add(result, test.choices.allowances)
-        return _failure_text(result) if errors else ""
+        return _failure_text(result) if result.errors else ""
 
-    def _examine(self, found: Capture, choices: Choices) -> Result:
+    def _examine(self, item: pytest.Item, found: Capture, choices: Choices) -> Result:
         try:
             with sharing.turn_to_launch(self._config):
-                return examination.examine(found, choices)
+                report = examination.examine(found, choices)
+        except examination.CannotRun as error:
+            return Result(found.title, skipped=plain(str(error)))
         except Exception as error:  # the test's fixtures are still in force, and may forbid sockets or processes
             return Result(found.title, skipped=plain(f"the check could not run ({type(error).__name__}: {error})"))
+        set_replay_commands(report, lambda finding: settings.rerun_command(item))
+        return Result.of(report, with_html=settings.wants_page(self._config))
 
 
 def _key(found: Capture, choices: Choices) -> str:

@@ -9,7 +9,9 @@ from typing import Any
 from repro_loader.checks.coverage import ignores_ranks
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.statements import Fact, Note, Statement, Unchecked
-from repro_loader.investigation import gather, make_report
+from repro_loader.investigation.gathering import gather
+from repro_loader.investigation.reporting import make_report
+from repro_loader.report.model import Report
 from repro_loader.scenario.names import FAMILIES, FAMILY_OF
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.profiles import PROFILES
@@ -19,12 +21,11 @@ from repro_loader.trace.trace import Trace
 
 from .capture import Capture
 from .marker import Choices
-from .results import Result, plain
 
 _TRIAL_BATCHES = 32
 
 
-class _CannotRun(Exception):
+class CannotRun(Exception):
     """The loader does not work away from its test, which says nothing against it."""
 
 
@@ -33,22 +34,19 @@ def obstacle(found: Capture) -> str:
     return found.obstacle or (f"{gone} was gone when the test ended" if gone else "")
 
 
-def examine(found: Capture, choices: Choices) -> Result:
+def examine(found: Capture, choices: Choices) -> Report:
     began = time.monotonic()
-    try:
-        narrowed, remarks = _try_out(found, choices)
-        options = Options.parse({**choices.options, **narrowed})
-        evidence, statements = gather(found.target, options, FAMILIES)
-        for trace in evidence.traces:
-            if trace.scenario.experiment == "scout" and trace.scenario.processes <= 1 + found.workers:
-                _require_completed(trace)
-    except _CannotRun as error:
-        return Result(found.title, skipped=plain(str(error)))
+    narrowed, remarks = _try_out(found, choices)
+    options = Options.parse({**choices.options, **narrowed})
+    evidence, statements = gather(found.target, options, FAMILIES)
+    for trace in evidence.traces:
+        if trace.scenario.experiment == "scout" and trace.scenario.processes <= 1 + found.workers:
+            _require_completed(trace)
     for fact in statements:
         if isinstance(fact, Fact) and _needs_spawn(fact):
             fact.circumstance = "discovered"
     seconds = time.monotonic() - began
-    return Result.of(make_report([found.title], options, statements + remarks, [*FAMILY_OF], evidence.traces, seconds))
+    return make_report([found.title], options, statements + remarks, [*FAMILY_OF], evidence.traces, seconds)
 
 
 def _needs_spawn(fact: Fact) -> bool:
@@ -61,7 +59,7 @@ def _error(trace: Trace | None) -> str:
 
 def _require_completed(trace: Trace | None) -> None:
     if not (trace and trace.completed):
-        raise _CannotRun(f"it does not run outside its test ({_error(trace)})")
+        raise CannotRun(f"it does not run outside its test ({_error(trace)})")
 
 
 def _try_out(found: Capture, choices: Choices) -> tuple[dict[str, Any], list[Statement]]:
@@ -72,7 +70,7 @@ def _try_out(found: Capture, choices: Choices) -> tuple[dict[str, Any], list[Sta
     evidence, _ = gather(found.target, options, [], list(dict.fromkeys((usual, alone, spread))))
     _require_completed(trace := evidence.tried(usual))
     if trace and not trace.of(Batch):
-        raise _CannotRun("it yields no batches outside its test")
+        raise CannotRun("it yields no batches outside its test")
     narrowed: dict[str, Any] = {}
     remarks: list[Statement] = []
     if not evidence.find(alone) and "workers" not in choices.own:

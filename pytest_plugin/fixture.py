@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,17 +10,18 @@ import pytest
 from repro_loader import api
 from repro_loader.engine.job import name_of
 from repro_loader.errors import CheckFailed, NotChecked, ReproLoaderError, UsageError
-from repro_loader.investigation import replay
+from repro_loader.investigation.replaying import replay
 from repro_loader.report.model import Report
+from repro_loader.report.text import plain
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import Scenario
-from repro_loader.scenario.token import Replay
+from repro_loader.scenario.token import Replay, command_for
 from repro_loader.trace.trace import Trace
 
 from . import settings
 from .marker import Choices, choices_for, owner_name
 from .recorder import RECORDER
-from .results import Result, plain, replayed_by
+from .results import Result, set_replay_commands
 from .sharing import turn_to_launch
 
 T = TypeVar("T")
@@ -167,22 +167,19 @@ class Repro:
         return self._call(judge)
 
     def _result(self, report: Report, error: Exception | None = None) -> Result:
-        result = Result.of(report)
+        self._make_replayable(report)
+        result = Result.of(report, with_html=settings.wants_page(self._config))
         if isinstance(error, NotChecked):
             reason = str(error).removeprefix(f"{report.target}: ").replace(" was not checked: ", ": ", 1)
             result.skipped, result.checks = plain(reason), []
-        for lines in result.findings.values():
-            lines[:] = self._replayable(report, lines)
         return result
 
-    def _replayable(self, report: Report, lines: list[str]) -> list[str]:
-        item = self._recorder.item
-        if not item or "<" not in report.target:
-            return lines
-        if any(finding.regression_test for finding in report.findings):  # the seed alone would repeat the whole search
-            test = shlex.join(shlex.split(settings.rerun_command(item))[:2])
-            return [line.replace("repro-loader replay ", f"{test} --repro-loader-replay=") for line in lines]
-        return replayed_by(settings.rerun_command(item), lines)
+    def _make_replayable(self, report: Report) -> None:
+        if (item := self._recorder.item) and "<" in report.target:
+            # After fuzzing, the seed alone would repeat the whole search.
+            set_replay_commands(
+                report, lambda finding: settings.rerun_command(item, finding.replay if finding.regression_test else "")
+            )
 
     def _call(self, function: Callable[[], T]) -> T:
         __tracebackhide__ = True
@@ -192,6 +189,10 @@ class Repro:
         except NotChecked as error:
             raise pytest.skip.Exception(str(error), _use_item_location=True) from None
         except CheckFailed as error:
-            raise CheckFailed("\n".join(self._replayable(error.report, str(error).split("\n"))), error.report) from None
+            self._make_replayable(error.report)
+            message = str(error)
+            for finding in error.report.findings:
+                message = message.replace(command_for(finding.replay), plain(finding.replay_command))
+            raise CheckFailed(message, error.report) from None
         except ReproLoaderError as error:
             raise error.with_traceback(None) from None  # the harness's frames say nothing about the pipeline

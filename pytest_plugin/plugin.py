@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from . import settings, targets
+from .ending import Ending
 from .library import repro, repro_delay, repro_devices, repro_lock, repro_scenario
 from .recorder import RECORDER, Recorder
 
@@ -23,7 +24,7 @@ pytest_addoption = settings.add_options
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER)
     config.stash[RECORDER] = Recorder()
-    for plugin in (config.stash[RECORDER], _Summary()):
+    for plugin in (config.stash[RECORDER], Ending(config)):
         config.pluginmanager.register(plugin)
 
 
@@ -68,27 +69,3 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     chosen = getattr(test, "_hypothesis_internal_use_settings", None)
     if chosen and "repro" in getattr(item, "fixturenames", ()):
         test._hypothesis_internal_use_settings = type(chosen)(chosen, deadline=None)
-
-
-class _Summary:
-    def __init__(self) -> None:
-        self._by_test: dict[str, list[dict[str, Any]]] = {}
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        for result in getattr(report, "repro_loader", ()):
-            caught = " (the test caught the error)" if result["errors"] and report.passed else ""
-            self._by_test.setdefault(report.nodeid, []).append({**result, "title": result["title"] + caught})
-
-    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
-        if not self._by_test and (not config.getoption("repro_loader") or config.getoption("collectonly")):
-            return
-        from .results import Result
-        from .summary import summary_lines
-
-        by_test = {test: [Result(**result) for result in results] for test, results in self._by_test.items()}
-        terminalreporter.section("repro-loader")
-        for line in list(summary_lines(by_test, config.get_verbosity())) or ["no test used a DataLoader or a check"]:
-            warns = line.startswith(("  warning ", "unused allowance"))
-            terminalreporter.line(line, red=line.startswith("  error "), yellow=warns)
-        if self._by_test and config.getoption("repro_loader"):
-            terminalreporter.line(f"repeat this run with --repro-loader-seed={settings.options_of(config)['seed']}")

@@ -7,8 +7,12 @@ from typing import Any
 import pytest
 
 from repro_loader.errors import ReproLoaderError, UsageError
-from repro_loader.investigation import replay
+from repro_loader.investigation.replaying import replay
 from repro_loader.scenario.token import Replay
+
+from . import settings
+from .recorder import RECORDER
+from .results import Result
 
 
 class Replaying:
@@ -35,7 +39,9 @@ class _ReplayItem(pytest.Item):
         self._token = token
 
     def runtest(self) -> None:
-        replay(self._token).raise_for_errors()
+        report = replay(self._token)
+        self.config.stash[RECORDER].add(Result.of(report, with_html=settings.wants_page(self.config)))
+        report.raise_for_errors()
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         ours = isinstance(excinfo.value, ReproLoaderError)

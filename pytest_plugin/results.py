@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from repro_loader.report import text
-from repro_loader.report.model import Report
-from repro_loader.report.text import plain as plain
-
-__all__ = ["Result", "plain"]
+from repro_loader.report.model import Finding, Report
+from repro_loader.report.text import plain
 
 
 @dataclass
@@ -25,10 +23,15 @@ class Result:
     unchecked: dict[str, str] = field(default_factory=dict)  # by name, the reason
     notes: list[str] = field(default_factory=list)
     allowances: list[list[str]] = field(default_factory=list)  # [owner, name, reason]
+    html: str = ""  # its part of the page, if one was asked for
 
     @classmethod
-    def of(cls, report: Report) -> Result:
+    def of(cls, report: Report, *, with_html: bool = False) -> Result:
         result = cls(plain(report.target), notes=list(map(plain, report.notes)))
+        if with_html:
+            from repro_loader.report.page.rendering import body_of
+
+            result.html = body_of(report)
         for finding in report.findings:
             group = result.errors if finding.severity == "error" else result.warnings
             group[finding.name] = list(text.finding_lines(finding))
@@ -45,7 +48,20 @@ class Result:
     def findings(self) -> dict[str, list[str]]:
         return {**self.errors, **self.warnings}
 
+    @property
+    def state(self) -> str:
+        return "not checked" if self.skipped else "error" if self.errors else "warning" if self.warnings else "passed"
 
-def replayed_by(command: str, lines: Iterable[str]) -> list[str]:
-    """Put `command` in the place of each replay token, which is of no use for a target that has no name."""
-    return [plain(f"  {'replay':<10} {command}") if line.startswith("  replay ") else line for line in lines]
+    def replayed_by(self, command: str) -> Result:
+        """Return the result for another test that uses the same loader. A finding's last line is its command."""
+        errors, warnings = (
+            {name: [*lines[:-1], text.replay_line(command)] for name, lines in group.items()}
+            for group in (self.errors, self.warnings)
+        )
+        return replace(self, errors=errors, warnings=warnings)
+
+
+def set_replay_commands(report: Report, command_for: Callable[[Finding], str]) -> None:
+    """`repro-loader replay` is of no use for a target that has no name."""
+    for findings in (report.findings, report.allowed):
+        findings[:] = [replace(finding, replay_command=command_for(finding)) for finding in findings]

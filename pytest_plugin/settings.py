@@ -30,6 +30,7 @@ def add_options(parser: pytest.Parser) -> None:
     group.addoption("--repro-loader-examples", metavar="N", help="the most examples for each fuzzed target")
     group.addoption("--repro-loader-seconds", metavar="N", help="the most time for each fuzzed target")
     group.addoption("--repro-loader-replay", metavar="TOKEN", help="run only the scenarios behind one finding")
+    group.addoption("--repro-loader-html", metavar="PATH", help="write a page with timelines and coverage maps")
     table = flags()
     table["seed"]["help"] += ", or 'last' for that of the previous run"
     for name, keywords in table.items():
@@ -88,10 +89,16 @@ def fuzzing_budget(config: pytest.Config) -> dict[str, Any]:
     return {name: config.getoption(f"repro_loader_{name}") for name in ("examples", "seconds")}
 
 
-def rerun_command(item: pytest.Item) -> str:
-    """Return the command that runs this test alone, with the same options and seed."""
+def wants_page(config: pytest.Config) -> bool:
+    return config.getoption("repro_loader_html") is not None
+
+
+def rerun_command(item: pytest.Item, token: str = "") -> str:
+    """Return the command that runs this test alone: with the same options and seed, or for one `token`."""
     config = item.config
     test = f"{os.path.relpath(item.path, config.invocation_params.dir)}::{item.nodeid.partition('::')[2]}"
+    if token:
+        return shlex.join(["pytest", test, f"--repro-loader-replay={token}"])
     words = ["pytest", test, "--repro-loader"] if config.getoption("repro_loader") else ["pytest", test]
     for name, value in {**_given(config), "seed": options_of(config)["seed"]}.items():
         flag = f"--repro-loader-{name.replace('_', '-')}"

@@ -12,6 +12,7 @@ import pytest
 
 from repro_loader.probes.callsite import origin_of
 from repro_loader.probes.patching import Patches
+from repro_loader.probes.reach import names_in
 
 
 class StandIns(Patches):
@@ -56,10 +57,7 @@ def _named_by(function: Any) -> Iterator[tuple[str, Any]]:
     """Yield the builtins and the attributes of modules that a function of the user's mentions."""
     if type(function) is not types.FunctionType or origin_of(function) != "user":
         return
-    codes = [function.__code__]
-    for code in codes:
-        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    names = dict.fromkeys(name for code in codes for name in code.co_names)
+    names = names_in(function)
     spaces = [("", function.__globals__), ("", vars(builtins))]
     for prefix, space in spaces:
         for name in filter(space.__contains__, names):

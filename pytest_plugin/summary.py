@@ -5,28 +5,36 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
+from repro_loader.report.text import plain
 from repro_loader.scenario.scenario import counted
 
-from .results import Result, plain
+from .results import Result
 
 _MOST_PER_TEST = 3  # a test under `@given` checks many pipelines
 _MOST_SKIPPED = 10  # a suite may have hundreds of mocked loaders
 _MOST_NOTES = 5
+_STATES = {
+    "error": "with errors",
+    "warning": "with warnings",
+    "passed": "with no finding",
+    "not checked": "not checked",
+}
 
 Entry = tuple[list[str], Result]  # the tests that share a result
 
 
 def summary_lines(by_test: dict[str, list[Result]], verbosity: int) -> Iterator[str]:
-    entries = _entries(by_test)
+    entries = entries_of(by_test)
     yield from _listing(entries, verbosity)
     yield from _needless_allowances([result for results in by_test.values() for result in results])
     checked = [result for _, result in entries if result.checks]
     if verbosity == 0:
         yield from _merged_remarks(checked)
-    yield from _totals([result for _, result in entries if not result.remark], verbosity)
+    if line := totals([result for _, result in entries if not result.remark]):
+        yield line + ("; -v shows each" * (verbosity <= 0)) + (", and what was not checked" * (verbosity < 0))
 
 
-def _entries(by_test: dict[str, list[Result]]) -> list[Entry]:
+def entries_of(by_test: dict[str, list[Result]]) -> list[Entry]:
     entries: dict[object, Entry] = {}
     for test, results in sorted(by_test.items()):
         for number, result in enumerate(results):
@@ -105,13 +113,7 @@ def _merged_remarks(checked: list[Result]) -> Iterator[str]:
         yield from (line(*entry) for entry in unchecked)
 
 
-def _totals(results: list[Result], verbosity: int) -> Iterator[str]:
-    def state(result: Result) -> str:
-        return "with errors" if result.errors else "with warnings" if result.warnings else "with no finding"
-
-    counts = Counter("not checked" if result.skipped else state(result) for result in results)
-    order = ("with errors", "with warnings", "with no finding", "not checked")
-    if results:
-        listed = ", ".join(f"{counts[name]} {name}" for name in order if counts[name])
-        hint = "; -v shows each, and what was not checked" if verbosity < 0 else "; -v shows each" * (verbosity == 0)
-        yield f"{counted(len(results), 'pipeline')}: {listed}{hint}"
+def totals(results: list[Result]) -> str:
+    counts = Counter(result.state for result in results)
+    listed = ", ".join(f"{counts[state]} {words}" for state, words in _STATES.items() if counts[state])
+    return f"{counted(len(results), 'pipeline')}: {listed}" if results else ""

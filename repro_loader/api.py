@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from repro_loader.errors import NotChecked, UsageError
-from repro_loader.investigation import investigate, investigate_disjoint, investigate_scenario
+from repro_loader.investigation.checking import investigate, investigate_disjoint, investigate_scenario
 from repro_loader.report.model import Report
 from repro_loader.scenario.names import FAMILIES
 from repro_loader.scenario.options import Options
@@ -83,8 +83,8 @@ def record(target: Any, **options: Any) -> Trace:
     """Run one scenario and return its trace, for assertions of your own.
 
     `ranks`, `workers` and `start` take one value each, and default to 1, 0 and fork (spawn on macOS and Windows).
-    There are no delays unless
-    `delays` is given. A crash or a hang raises `CheckFailed`, and a scenario that does not apply `NotChecked`.
+    There are no delays unless `delays` is given. A crash or a hang raises `CheckFailed`, and a scenario that does not
+    apply `NotChecked`.
     """
     __tracebackhide__ = True
     given = _given_scenario(options)
@@ -123,6 +123,6 @@ def attach(target: Any, **options: Any) -> Report:
 
     Rank 0 judges, and every rank gets its findings. The global generators are left as they were.
     """
-    from repro_loader import attaching
+    from repro_loader.investigation import attaching
 
     return attaching.attach(target, Options.parse(options))

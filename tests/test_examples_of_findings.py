@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from repro_loader import UsageError
-from repro_loader.checks.verdict import CIRCUMSTANCES
-from repro_loader.investigation import investigate
+from repro_loader.checks.circumstances import CIRCUMSTANCES
+from repro_loader.investigation.checking import investigate
 from repro_loader.report.catalog import CATALOG
-from repro_loader.report.explain import SOFTENERS, explain, findings_page
+from repro_loader.report.explain import explain, findings_page
 from repro_loader.scenario.names import FAMILY_OF
 from repro_loader.scenario.options import Options
 
@@ -28,7 +28,7 @@ EXPECTED = {
     "world-size-dependent": ("changes with the rank count", "1 rank: .*\n.*2 ranks: "),
     "duplicate-randomness": (r"Two workers .* numpy\.random\.Generator", "worker 0 .* worker 1 "),
     "repeated-epoch": ("Epoch 1 .* order as epoch 0", r"torch\.Generator"),
-    "seed-ignored": (r"torch\.Generator, yet another seed", r"distributed\.py:\d+"),
+    "seed-ignored": (r"torch\.Generator, yet another seed", "seeds 0 and 1009"),
     "global-rng-clobbered": ("global generator of torch", r"global_rng_clobbered\.py:\d+"),
     "shard-overlap": ("72 deliveries are repeats", "sample 0 came from .*worker 0 .*worker 1"),
     "missing-samples": ("36 of the 72", "never delivered"),
@@ -88,16 +88,15 @@ def test_every_example_belongs_to_a_finding():
     assert files == {"__init__.py", *(f"{name.replace('-', '_')}.py" for name in FAMILY_OF)}
 
 
-def test_every_circumstance_is_explained():
-    assert SOFTENERS.keys() == CIRCUMSTANCES.keys()
-    assert {name for softener in SOFTENERS.values() for name in softener.findings} <= FAMILY_OF.keys()
+def test_circumstances_name_real_findings():
+    assert {name for each in CIRCUMSTANCES.values() for name in each.findings} <= FAMILY_OF.keys()
 
 
 @pytest.mark.parametrize("name", FAMILY_OF)
 def test_explanation_has_meaning_fix_example_and_ways_to_allow(name):
     words = " ".join(explain(name).split())
     ways = (f"--allow {name}", f'allow=["{name}"]', f'allow = ["{name}"]')
-    for part in (*CATALOG[name], "def broken(env: Env)", "def fixed(env: Env)", *ways):
+    for part in (CATALOG[name].meaning, CATALOG[name].fix, "def broken(env: Env)", "def fixed(env: Env)", *ways):
         assert part in words
 
 

@@ -35,7 +35,7 @@ _EPOCHS_TO_RULE_OUT_CHANCE = 6
 
 def judge(evidence: Evidence) -> Statements:
     single = ignores_ranks(evidence)
-    reported: set[tuple[object, ...]] = set()
+    facts: dict[tuple[object, ...], Fact] = {}
     for trace in (trace for trace in evidence.plain if not (single and evidence.is_distributed(trace))):
         for statement in _judge_run(evidence, trace):
             if not isinstance(statement, Fact):
@@ -43,11 +43,23 @@ def judge(evidence: Evidence) -> Statements:
                 continue
             # Runs that differ in less than this would only repeat the finding, each at the price of another run.
             kind = (statement.name, trace.scenario.readers, trace.scenario.seeding)
-            if kind not in reported and (trace.scenario.start == evidence.plain[0].scenario.start or not reported):
-                reported.add(kind)
-                yield evidence.under_other_seeding(statement, lambda twin: _is_clean(evidence, twin))
+            if facts and trace.scenario.start != evidence.plain[0].scenario.start and kind not in facts:
+                next(iter(facts.values())).also.append(trace)
+            else:
+                facts.setdefault(kind, statement).also.append(trace)
+    for fact in facts.values():
+        fact.cause = _cause_of_overlap(fact.runs[0]) if fact.name == "shard-overlap" else fact.cause
+        yield evidence.under_other_seeding(fact, lambda twin: _is_clean(evidence, twin))
     if single:
         yield from (Unchecked(name, f"workers were checked, ranks were not: {SINGLE_GPU}") for name in NAMES)
+
+
+def _cause_of_overlap(trace: Trace) -> str:
+    """`trace` is the smallest run of its kind that shows the overlap."""
+    loaders, one_rank = loaders_in(trace, 0), len(set(trace.groups)) == 1
+    if any(loader.stream for loader in loaders):
+        return "stream-over-ranks" if not one_rank else "stream-over-workers" if trace.scenario.workers > 1 else ""
+    return "sampler-over-ranks" if (loaders or trace.built.kind == "sampler") and not one_rank else ""
 
 
 def _is_clean(evidence: Evidence, trace: Trace) -> bool:
@@ -233,8 +245,8 @@ def _empty_epochs(trace: Trace) -> Iterator[Fact]:
         if not 0 < batch <= size < batch * trace.scenario.readers:
             yield Fact("missing-samples", f"The data has length {size}, yet nothing is delivered.", [trace])
     elif delivered[0] and not all(delivered):
-        message = f"Epoch {delivered.index(False)} delivers nothing: make the used-up iterator anew in __iter__."
-        yield Fact("missing-samples", message, [trace])
+        message = f"Epoch {delivered.index(False)} delivers nothing, though the first one did."
+        yield Fact("missing-samples", message, [trace], cause="used-up")
 
 
 def _idle_members(evidence: Evidence, trace: Trace) -> Iterator[Fact]:

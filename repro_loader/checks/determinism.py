@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from itertools import chain
 
@@ -51,7 +52,8 @@ def judge(evidence: Evidence) -> Statements:
 
 def _timing(message: str, runs: list[Trace], witness: list[str]) -> Fact:
     chosen = any(not loader.in_order for loader in runs[0].of(Loader))
-    return Fact("timing-dependent", message, runs, witness, circumstance="out-of-order" if chosen else "")
+    reason = "out-of-order" if chosen else ""
+    return Fact("timing-dependent", message, runs, witness, circumstance=reason, cause=reason)
 
 
 def _races(evidence: Evidence) -> Iterator[Fact]:
@@ -66,7 +68,7 @@ def _noise(evidence: Evidence) -> Iterator[Fact]:
     unstable = [(a, b, witness) for a, b in evidence.pairs(attempt=0) if (witness := batch_difference(a, b, _RUNS))]
     if not unstable:
         return
-    base, rerun, witness = unstable[0]
+    (base, rerun, witness), also = unstable[0], [each for pair in unstable for each in pair[:2]]
     alone = [trace for trace in evidence.plain if trace.scenario.readers == 1 and trace.scenario.workers <= 1]
     for trace in alone[:1] + [trace for trace in alone if trace.scenario.workers][:1]:
         if base.scenario.readers > 1:
@@ -79,7 +81,7 @@ def _noise(evidence: Evidence) -> Iterator[Fact]:
     several = base.scenario.readers > 1 or (base.workers or 0) > 1
     if several and not (inputs and inputs[0].source == "OS entropy"):
         message = "Reruns differ, but only while several workers or ranks run."
-        yield _timing(message, [base, rerun], witness)
+        yield dataclasses.replace(_timing(message, [base, rerun], witness), also=also)
         return
     if inputs:
         cause = f"it reads {' and '.join(dict.fromkeys(read.source for read in inputs))}"
@@ -88,7 +90,8 @@ def _noise(evidence: Evidence) -> Iterator[Fact]:
     else:
         cause = "no entropy, clock or pid was read, so suspect state left over in a file, a server or C code"
     site = next((read.site for read in inputs if read.site), "")
-    yield Fact("nondeterministic", f"Two runs with the same seed differ: {cause}.", [base, rerun], witness, site)
+    message = f"Two runs with the same seed differ: {cause}."
+    yield Fact("nondeterministic", message, [base, rerun], witness, site, also=also)
 
 
 def _surroundings(evidence: Evidence, racing: bool) -> Iterator[Fact]:
@@ -96,16 +99,15 @@ def _surroundings(evidence: Evidence, racing: bool) -> Iterator[Fact]:
         labels = [f"PYTHONHASHSEED={trace.scenario.hash_seed}" for trace in (base, other)]
         witness = batch_difference(base, other, labels)
         if witness and not (racing and (base.workers or 0) + base.scenario.ranks > 2) and is_repeatable(evidence, base):
-            message = (
-                "The output changes with the hash seed, which differs in every interpreter: look for a set or hash()."
-            )
-            yield Fact("nondeterministic", message, [other, base], witness)
+            message = "The output changes with Python's hash seed, which differs each time that Python starts."
+            yield Fact("nondeterministic", message, [other, base], witness, cause="hash-seed")
     for base, other in evidence.pairs(experiment=None):
         if other.scenario.experiment == "listings" and (listings := other.of(OutsideInput)):
             witness = batch_difference(base, other, ("this disk's order", "reversed"))
             if witness and is_repeatable(evidence, base):
                 message = "The output depends on directory order, which differs on another file system."
-                yield Fact("nondeterministic", message, [other, base], witness, listings[-1].site, "directory-order")
+                runs, site = [other, base], listings[-1].site
+                yield Fact("nondeterministic", message, runs, witness, site, "directory-order", "listing")
 
 
 def _habits(evidence: Evidence) -> Iterator[Fact]:

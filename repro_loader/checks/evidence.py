@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -75,16 +76,13 @@ class Evidence:
         wanted = (trace.scenario.seed, trace.scenario.params)
         return next((each for each in self.plain if (each.scenario.seed, each.scenario.params) == wanted), trace)
 
-    def groups(self, trace: Trace) -> tuple[int, ...]:
-        return self.options.groups(trace.scenario.ranks)
-
     def passes(self, trace: Trace, epoch: int) -> list[Pass]:
         """Return an epoch's passes, one for each group of replicas."""
-        groups = self.groups(trace)
+        groups = trace.groups
         return [trace.epochs[epoch][groups.index(group)] for group in sorted(set(groups))]
 
     def is_distributed(self, trace: Trace) -> bool:
-        return len(set(self.groups(trace))) > 1
+        return len(set(trace.groups)) > 1
 
     def under_other_seeding(self, fact: Fact, is_clean: Callable[[Trace], bool]) -> Fact:
         """Soften a fault that goes away under the other seeding, unless the user chose one."""
@@ -95,4 +93,4 @@ class Evidence:
         twin = self.ask(scenario.but(seeding=other))
         if twin is None or not is_clean(twin):
             return fact
-        return Fact(fact.name, fact.message, [*fact.runs, twin], fact.witness, fact.site, f"needs-{other}-seeding")
+        return dataclasses.replace(fact, runs=[*fact.runs, twin], circumstance=f"needs-{other}-seeding")

@@ -24,7 +24,7 @@ _DOING = {
 
 
 def judge(evidence: Evidence) -> Statements:
-    crashes = 0
+    crashes: list[Fact] = []
     left_out: dict[str, list[str]] = {}
     for trace in evidence.traces:
         if (reason := why_inapplicable(evidence, trace)) is not None:
@@ -33,10 +33,12 @@ def judge(evidence: Evidence) -> Statements:
             shapes += [shape] * (shape not in shapes and not trace.scenario.resume)
         elif trace.of(Failure) and not _only_confirms(evidence, trace):
             for fact in _failure(evidence, trace):
-                crashes += 1
+                crashes.append(fact)
                 # Under the other seeding, the smallest few settle the matter.
-                if crashes <= 3 or not evidence.is_distributed(trace):
+                if len(crashes) <= 3 or not evidence.is_distributed(trace):
                     yield evidence.under_other_seeding(fact, partial(_fails_again, evidence, trace))
+                else:
+                    next(each for each in crashes if each.name == fact.name).also.append(trace)
         elif trace.of(Hang) and not trace.of(Failure):
             yield from _hang(evidence, trace)
     for reason, shapes in left_out.items():
@@ -142,5 +144,5 @@ def _hang(evidence: Evidence, trace: Trace) -> Statements:
     if len(alike) > 1:  # the leader only waits for the ranks
         alike = {stack: holders for stack, holders in alike.items() if not holders[0].startswith("the leader")}
     witness = [line for stack, holders in alike.items() for line in (f"{', '.join(holders)}:", *stack.splitlines())]
-    message = f"No process made progress for {evidence.options.timeout:g} s. Their stacks, innermost call first:"
+    message = f"No process made progress for {evidence.options.timeout:g} s. Each stood here, innermost call first:"
     yield Fact("hang", message, [trace], _hints(trace) + witness)

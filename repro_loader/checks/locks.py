@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -18,7 +19,7 @@ def judge(evidence: Evidence) -> Statements:
     # A run that crashed or hung may show the cause.
     runs = [trace for trace in evidence.traces if trace.scenario.experiment in (None, "scout")]
     sections = [(trace, visits) for trace in runs for visits in _visits_by_section(trace)]
-    overlaps = [fact for trace, visits in sections for fact in _overlap(trace, visits)]
+    overlaps = [fact for trace in runs for fact in _overlap(trace)]
     yield from overlaps
     for trace, visits in sections:
         yield from _unshared(trace, visits, bool(overlaps))
@@ -45,19 +46,25 @@ def _guards(visit: SectionVisit | LockWait) -> str:
     return listed(lock.name for lock in visit.locks) or "no lock"
 
 
-def _overlap(trace: Trace, visits: list[SectionVisit]) -> Iterator[Fact]:
-    inside = visits[0]
-    for visit in visits[1:]:
-        if visit.overlaps(inside):
-            witness = [
-                f"{_holder(each)}: {(each.entered - inside.entered) / 1e6:.3f} to "
-                f"{(each.left - inside.entered) / 1e6:.3f} ms, holding {_guards(each)}"
-                for each in (inside, visit)
-            ]
-            message = f"Two holders were inside section {visit.name!r} at once."
-            yield Fact("lock-overlap", message, [trace], witness, visit.site)
-            return
-        inside = max(inside, visit, key=lambda each: each.left)
+def overlapping_visits(trace: Trace) -> Iterator[tuple[SectionVisit, SectionVisit]]:
+    """Yield each visit that began while an earlier one to its section lasted, after that earlier one."""
+    inside: dict[str, SectionVisit] = {}
+    for visit in trace.sections:
+        earlier = inside.setdefault(visit.name, visit)
+        if earlier is not visit and visit.overlaps(earlier):
+            yield earlier, visit
+        inside[visit.name] = max(earlier, visit, key=lambda each: each.left)
+
+
+def _overlap(trace: Trace) -> Iterator[Fact]:
+    for earlier, later in itertools.islice(overlapping_visits(trace), 1):
+        witness = [
+            f"{_holder(each)}: inside from {(each.entered - earlier.entered) / 1e6:.3f} to "
+            f"{(each.left - earlier.entered) / 1e6:.3f} ms, holding {_guards(each)}"
+            for each in (earlier, later)
+        ]
+        message = f"Two processes or threads were inside section {later.name!r} at once."
+        yield Fact("lock-overlap", message, [trace], witness, later.site)
 
 
 def _identities(visit: SectionVisit) -> set[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 
 from repro_loader.checks.compare import INDEX, SAMPLE, batch_difference, columns, id_column
@@ -87,17 +87,16 @@ def _unknown(name: str, generator: str) -> Unchecked:
 
 
 def _duplicates(evidence: Evidence, runs: list[Trace]) -> Statements:
-    suspects: dict[tuple[str, bool, str], tuple[Trace, int, Use, Use]] = {}
+    suspects: dict[tuple[str, bool, str], list[tuple[Trace, int, Use, Use]]] = defaultdict(list)
     for trace in runs:
         for epoch in range(len(trace.epochs)):
             for (generator, across_ranks), pair in duplicates(uses(evidence, trace, epoch)).items():
                 if _reads_one_stream(evidence, trace, epoch, *pair):
                     continue
-                suspects.setdefault(
-                    (generator, across_ranks, trace.scenario.seeding * across_ranks), (trace, epoch, *pair)
-                )
+                suspects[generator, across_ranks, trace.scenario.seeding * across_ranks].append((trace, epoch, *pair))
     ordered = sorted(suspects.items(), key=lambda item: item[0][1])
-    for (generator, across_ranks, seeding), (trace, epoch, first, second) in ordered[:_MAX_SUSPECTS]:
+    for (generator, across_ranks, seeding), sightings in ordered[:_MAX_SUSPECTS]:
+        (trace, epoch, first, second), also = sightings[0], [each[0] for each in sightings]
         circumstance = "ranks-seeded-alike" if across_ranks else ""
         if seeding == "same":
             twin = evidence.ask(trace.scenario.but(seeding="per-rank"))
@@ -111,19 +110,20 @@ def _duplicates(evidence: Evidence, runs: list[Trace]) -> Statements:
         kind, site = _describe(generator)
         message = f"Two {who} draw the same random numbers from {kind}, so they get the same augmentation."
         witness = [f"epoch {epoch}: {first.where} and {second.where} start from one state"]
-        yield Fact("duplicate-randomness", message, [trace], witness, site, circumstance)
+        yield Fact("duplicate-randomness", message, [trace], witness, site, circumstance, f"alike-{who}", also)
 
 
 def _repeats(evidence: Evidence, runs: list[Trace]) -> Statements:
-    suspects: dict[tuple[str, bool], tuple[Trace, int, bool]] = {}
+    suspects: dict[tuple[str, bool], list[tuple[Trace, int, bool]]] = defaultdict(list)
     for trace in runs:
         for epoch in range(1, len(trace.epochs)):
             for generator, keyed in repeats(uses(evidence, trace, epoch - 1), uses(evidence, trace, epoch)).items():
                 before, after = (columns(trace.epochs[each]) for each in (epoch - 1, epoch))
                 column = id_column(before, after)
                 same_order = column is None or before[column] == after[column]
-                suspects.setdefault((generator, same_order), (trace, epoch, keyed))
-    for (generator, same_order), (trace, epoch, keyed) in list(suspects.items())[:_MAX_SUSPECTS]:
+                suspects[generator, same_order].append((trace, epoch, keyed))
+    for (generator, same_order), sightings in list(suspects.items())[:_MAX_SUSPECTS]:
+        (trace, epoch, keyed), also = sightings[0], [each[0] for each in sightings]
         effect, (kind, site) = effect_of(evidence, trace, generator), _describe(generator)
         before, after = (columns(trace.epochs[each]) for each in (epoch - 1, epoch))
         # With no rerun to be had, a shuffled order that repeats along with a rank's draws speaks for itself.
@@ -136,12 +136,12 @@ def _repeats(evidence: Evidence, runs: list[Trace]) -> Statements:
         elif effect.kind == "order" and before[effect.column] == after.get(effect.column):
             message = f"Epoch {epoch} comes in the same shuffled order as epoch {epoch - 1}."
             witness = [f"{kind} starts both from one state", *_first_samples(trace, effect.column)]
-            yield Fact("repeated-epoch", message, [trace], witness, site)
+            yield Fact("repeated-epoch", message, [trace], witness, site, cause="same-order", also=also)
         elif effect.kind == "content":
             fixed = keyed and same_order and not shuffled
             message = f"Epoch {epoch} gets the same random augmentation as epoch {epoch - 1}."
             witness = [f"{kind} gives {'each sample' if keyed else 'each reader'} the same numbers in both"]
-            yield Fact("repeated-epoch", message, [trace], witness, site, "fixed-noise" if fixed else "")
+            yield Fact("repeated-epoch", message, [trace], witness, site, "fixed-noise" if fixed else "", also=also)
 
 
 def _shuffled_once(evidence: Evidence) -> Statements:
@@ -159,7 +159,15 @@ def _shuffled_once(evidence: Evidence) -> Statements:
             how = "its batches are kept and replayed, as by itertools.cycle" if cached else "it is shuffled only once"
             message = f"Epoch 1 comes in the same shuffled order as epoch 0: {how}."
             witness = _first_samples(base, name)
-            yield Fact("repeated-epoch", message, [base, other], witness, "", "" if cached else "shuffled-once")
+            yield Fact(
+                "repeated-epoch",
+                message,
+                [base, other],
+                witness,
+                "",
+                "" if cached else "shuffled-once",
+                "shuffled-once",
+            )
 
 
 def _first_samples(trace: Trace, column: str) -> list[str]:
@@ -187,6 +195,7 @@ def _seed(evidence: Evidence) -> Statements:
         ):
             kind, site = _describe(own[0].draw.generator)
             message = f"The pipeline draws from {kind}, yet another seed gives the same output."
-            yield Fact(name, message, [base, other], site=site)
+            witness = [f"seeds {base.scenario.seed} and {other.scenario.seed} give the very same batches"]
+            yield Fact(name, message, [base, other], witness, site)
         else:
             yield Unchecked(name, "no random draw affects the output")

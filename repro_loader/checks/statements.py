@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from repro_loader.trace.trace import Trace
 
@@ -15,7 +15,9 @@ class Fact:
     runs: Sequence[Trace]  # the first shows the fault; the others are what it was compared with
     witness: Sequence[str] = ()
     site: str = ""
-    circumstance: str = ""  # a key of `verdict.CIRCUMSTANCES`
+    circumstance: str = ""  # a key of `CIRCUMSTANCES`
+    cause: str = ""  # where the finding has several, a key of `catalog.FIXES`
+    also: list[Trace] = field(default_factory=list)  # further runs with the same fault
 
 
 @dataclass

@@ -20,7 +20,8 @@ def judge(evidence: Evidence) -> Statements:
         shapes: dict[tuple[object, ...], Fact] = {}
         for trace in evidence.plain:
             if fact := next(find(evidence, trace), None):
-                shapes.setdefault((trace.scenario.readers, trace.scenario.seeding, fact.circumstance), fact)
+                shape = (trace.scenario.readers, trace.scenario.seeding, fact.circumstance)
+                shapes.setdefault(shape, fact).also.append(trace)
         for fact in shapes.values():
             yield evidence.under_other_seeding(fact, lambda twin: not any(find(evidence, twin)))  # noqa: B023
     for trace, _ in evidence.events(Hang, evidence.traces):  # the rank with more batches waits in a collective
@@ -32,7 +33,7 @@ def judge(evidence: Evidence) -> Statements:
     yield status(
         "uneven-ranks", several and not single, SINGLE_GPU if single else "no whole epoch ran on several ranks"
     )
-    grouped = any(len(set(evidence.groups(trace))) < trace.scenario.ranks for trace in evidence.plain)
+    grouped = any(len(set(trace.groups)) < trace.scenario.ranks for trace in evidence.plain)
     yield status("replica-mismatch", grouped, "no replicas= were declared")
     sized = any(each.declared is not None for _, each in passes) or any(evidence.events(LoaderEnd))
     yield status("wrong-length", sized, "the pipeline has no length" if passes else "no whole epoch ran")
@@ -64,7 +65,7 @@ def _uneven(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
 
 
 def _replica_mismatch(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
-    groups = evidence.groups(trace)
+    groups = trace.groups
     for passes in trace.epochs[: 1 if trace.truncated else None]:
         for each in passes:
             first = passes[groups.index(groups[each.rank])]

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from repro_loader.cli.display import show_report, showing_progress
+from repro_loader.cli.display import show_report, show_text, showing_progress
 from repro_loader.errors import ReproLoaderError, UsageError
-from repro_loader.investigation import Progress, investigate, replay
+from repro_loader.investigation.checking import investigate
+from repro_loader.investigation.gathering import Progress
+from repro_loader.investigation.replaying import replay
+from repro_loader.investigation.scripts import investigate_script
+from repro_loader.report.destination import Destination
 from repro_loader.report.explain import explain
 from repro_loader.report.model import Report
 from repro_loader.scenario.config import read_config
 from repro_loader.scenario.options import Options, flags
 from repro_loader.scenario.script import Script
-from repro_loader.scripts import investigate_script
 
 _MISUSE, _INTERRUPTED = 2, 130
 
@@ -61,7 +63,8 @@ def _parser() -> argparse.ArgumentParser:
     again = command("replay", _replay, "rerun the scenarios behind a finding")
     again.add_argument("token", metavar="TOKEN")
     for sub in (check, fuzz, run, again):
-        sub.add_argument("--json", metavar="PATH", type=Path, help="also write the report to this file")
+        sub.add_argument("--json", metavar="PATH", help="also write the report to this file, as JSON")
+        sub.add_argument("--html", metavar="PATH", help="also write a page with timelines and coverage maps")
     return parser
 
 
@@ -89,7 +92,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    print(explain(arguments.name))
+    show_text(lambda width: explain(arguments.name, width))
     return 0
 
 
@@ -97,15 +100,20 @@ def _replay(arguments: argparse.Namespace) -> int:
     return _report(arguments, lambda progress: replay(arguments.token, progress=progress))
 
 
+def _json_of(report: Report) -> str:
+    return json.dumps(report.to_json(), indent=2, default=repr) + "\n"
+
+
 def _report(arguments: argparse.Namespace, produce: Callable[[Progress], Report]) -> int:
-    path: Path | None = arguments.json and arguments.json.expanduser()
-    if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
-        raise UsageError(f"--json: cannot write {path}: it needs to be a file in a folder that exists and is writable")
+    forms = {"json": _json_of, "html": Report.to_html}
+    files = {form: Destination(f"--{form}", name) for form in forms if (name := getattr(arguments, form)) is not None}
+    if len({file.path for file in files.values()}) < len(files):
+        raise UsageError("--json and --html name the same file")
     with showing_progress() as progress:
         report = produce(progress)
     show_report(report)
-    if path:
-        path.write_text(json.dumps(report.to_json(), indent=2, default=repr) + "\n", encoding="utf-8")
+    for form, file in files.items():
+        file.write(forms[form](report))
     return 0 if report.ok else 1
 
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from repro_loader.investigation import Progress
+from repro_loader.investigation.gathering import Progress
 from repro_loader.report.model import Report
+from repro_loader.report.text import report_lines
 from repro_loader.scenario.scenario import Scenario
 
 _STYLES = {
@@ -38,8 +42,28 @@ def showing_progress() -> Iterator[Progress]:
 
 
 def show_report(report: Report) -> None:
-    console = Console(soft_wrap=True)
-    for line in map(Text, str(report).splitlines()):
+    console = _console()
+    for line in map(Text, report_lines(report, console.width if console.is_terminal else None)):
         for pattern, style in _STYLES.items():
             line.highlight_regex(pattern, style)
         console.print(line)
+
+
+def show_text(make: Callable[[int | None], str]) -> None:
+    """Print what `make` gives for the terminal's width, or for None in a pipe."""
+    console = _console()
+    console.print(Text(make(console.width if console.is_terminal else None)))
+
+
+class _Output(Console):
+    def on_broken_pipe(self) -> None:
+        """The reader has seen enough, as `head` does. The exit status must still be the verdict."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # With NO_COLOR, rich would still make text bold or dim.
+    return _Output(soft_wrap=True, color_system=None if os.environ.get("NO_COLOR") else "auto")

@@ -15,6 +15,7 @@ from repro_loader.engine.legs import Leg
 from repro_loader.engine.pipeline import Pipeline, build
 from repro_loader.probes import loaders, torch_private
 from repro_loader.probes.context import emit, emit_once, heartbeat, here
+from repro_loader.probes.definitions import note_definition
 from repro_loader.probes.generators import watch
 from repro_loader.probes.indices import Resolver
 from repro_loader.scenario.env import Env
@@ -38,6 +39,7 @@ class Driver:
 
     def build_and_run(self, target: Any, env: Env) -> None:
         self.phase = "build"
+        note_definition("target", target)
         self.run(build(target, env, dict(here.scenario.params)))
 
     def run(self, pipeline: Pipeline) -> None:
@@ -45,6 +47,9 @@ class Driver:
         if pipeline.kind == "loop":
             self._follow_loop(pipeline.batches)
             return
+        note_definition("sampler" if pipeline.kind == "sampler" else "stream", pipeline.batches, "__iter__")
+        for part in pipeline.stateful():
+            note_definition("state", part, "state_dict")
         self.consumer.of_sampler = pipeline.kind == "sampler"
         here.plain_loader = pipeline.is_plain_loader
         here.indexed = here.plain_loader and not isinstance(pipeline.batches.dataset, IterableDataset)

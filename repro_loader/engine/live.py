@@ -68,7 +68,8 @@ class LiveGroup:
         # Each rank's events stay in their own order; times are compared within one rank or one host only.
         events = [decode(line) for lines in gathered for line in lines]
         failed = any(isinstance(event, Failure) for event in events)
-        return Trace(scenario, events + [Finished()] * (not failed), time.monotonic() - began)
+        events += [Finished()] * (not failed)
+        return Trace(scenario, events, time.monotonic() - began, groups=self._options.groups(self.ranks))
 
     @contextmanager
     def _host_folder(self) -> Iterator[Path]:

@@ -101,7 +101,7 @@ class Rank:
             path = here.folder / f"group-{self.leg.number}-{next(_joins)}"
             original(
                 backend,
-                store=dist.FileStore(str(path), here.scenario.ranks),
+                store=dist.FileStore(str(path), here.scenario.ranks),  # type: ignore[attr-defined]
                 rank=self.number,
                 world_size=here.scenario.ranks,
             )

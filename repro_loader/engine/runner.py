@@ -121,7 +121,8 @@ class Runner:
         scenario, folder = self._running.pop(ended.number), server.scratch / str(ended.number)
         if ended.obstacle:
             raise HarnessError(ended.obstacle)
-        trace = Trace(scenario, read_events(folder) + ended.events, ended.seconds, ended.output)
+        events, groups = read_events(folder) + ended.events, self._options.groups(scenario.ranks)
+        trace = Trace(scenario, events, ended.seconds, ended.output, groups)
         shutil.rmtree(folder, ignore_errors=True)
         for failure in trace.of(Failure):
             if failure.kind == "misuse":

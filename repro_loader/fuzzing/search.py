@@ -17,7 +17,7 @@ from repro_loader.checks.statements import Statement
 from repro_loader.errors import UsageError
 from repro_loader.fuzzing.shrinking import Shrinker, magnitude
 from repro_loader.fuzzing.trials import Outcome, OutOfBudget, Trials
-from repro_loader.planning import SEED_DISTANCE
+from repro_loader.investigation.planning import SEED_DISTANCE
 from repro_loader.scenario.platform import USUAL_START
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.events import Fetch

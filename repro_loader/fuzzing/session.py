@@ -19,7 +19,8 @@ from repro_loader.errors import UsageError
 from repro_loader.fuzzing.parameters import strategies_for
 from repro_loader.fuzzing.search import Search, sample_values
 from repro_loader.fuzzing.trials import FUZZED, NAMES, Outcome, OutOfBudget, Trials
-from repro_loader.investigation import Progress, make_report
+from repro_loader.investigation.gathering import Progress
+from repro_loader.investigation.reporting import make_report
 from repro_loader.report.model import Report
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.parsing import checked, whole

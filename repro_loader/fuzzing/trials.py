@@ -11,12 +11,12 @@ from typing import Any
 from repro_loader.checks.statements import Statement
 from repro_loader.checks.verdict import decide
 from repro_loader.engine.runner import Runner
-from repro_loader.investigation import Progress, examine
+from repro_loader.investigation.gathering import Progress, examine
+from repro_loader.investigation.virtual_ranks import judge_virtually, run_virtually
 from repro_loader.scenario.names import FAMILIES
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.trace import Trace
-from repro_loader.virtual_ranks import judge_virtually, run_virtually
 
 # The others need runs of their own, and their faults seldom depend on a size.
 FUZZED = ("failures", "determinism", "coverage", "locks", "state", "resume")

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from repro_loader.probes import devices, handles, pickling, torch_private
 from repro_loader.probes.context import emit, emit_once, here
+from repro_loader.probes.definitions import note_definition
 from repro_loader.probes.fetches import is_fetching
 from repro_loader.probes.generators import watch
 from repro_loader.probes.indices import Resolver
@@ -66,6 +67,12 @@ def _describe(loader: DataLoader[Any]) -> Loader:
     )
 
 
+def _note_definitions(loader: DataLoader[Any], stream: bool) -> None:
+    note_definition("stream" if stream else "dataset", loader.dataset, "__iter__" if stream else "__getitem__")
+    note_definition("sampler", loader.sampler if loader.batch_sampler is None else loader.batch_sampler, "__iter__")
+    note_definition("collate", loader.collate_fn)
+
+
 class _Pass:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._pins = loader.pin_memory and here.devices
@@ -80,6 +87,7 @@ class _Pass:
         if _explored.get(id(loader)) is not loader:
             _explored[id(loader)] = loader
             watch.discover({**sent, "loader": loader})
+            _note_definitions(loader, described.stream)
         if loader.num_workers:
             pickling.before_workers_start(sent, loader.multiprocessing_context is not None and described.start)
             handles.before_workers_start(sent, described.start)

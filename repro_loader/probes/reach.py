@@ -71,11 +71,16 @@ def _code_parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield kind.__name__, kind
 
 
-def _named_globals(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+def names_in(function: types.FunctionType) -> list[str]:
+    """Return the globals and attributes that a function mentions, also in the functions within it."""
     codes = [function.__code__]
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    names = dict.fromkeys(name for code in codes for name in code.co_names)
+    return list(dict.fromkeys(name for code in codes for name in code.co_names))
+
+
+def _named_globals(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    names = names_in(function)
     for name in names:
         value = function.__globals__.get(name)
         if type(value) is not types.ModuleType:

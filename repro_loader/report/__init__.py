@@ -1,1 +1,1 @@
-"""The result of a check, and its forms as text and JSON."""
+"""The result of a check, and its forms as text, JSON and a page."""

@@ -9,9 +9,9 @@ import ast
 import textwrap
 from collections.abc import Sequence
 from importlib import resources
-from typing import NamedTuple
 
-from repro_loader.checks.verdict import CIRCUMSTANCES, FOLDS, WARNINGS
+from repro_loader.checks.circumstances import CIRCUMSTANCES, Circumstance
+from repro_loader.checks.verdict import FOLDS, WARNINGS
 from repro_loader.errors import UsageError
 from repro_loader.report.catalog import CATALOG
 from repro_loader.scenario.names import FAMILIES, FAMILY_OF
@@ -20,50 +20,16 @@ from repro_loader.scenario.parsing import did_you_mean
 WIDTH = 120  # that of the examples' code
 
 
-class Softener(NamedTuple):
-    findings: tuple[str, ...]  # empty where it can apply to any
-    condition: str
-
-
-_COUNT_DEPENDENT = ("worker-count-dependent", "world-size-dependent")
-
-# When each of the verdict's circumstances holds. The severity that it gives is the verdict's to say.
-SOFTENERS = {
-    "textbook": Softener(
-        (*_COUNT_DEPENDENT, "duplicate-randomness"),
-        "the draws come from the global generators, as torch seeds them in workers and the harness in ranks",
-    ),
-    "habit": Softener(("nondeterministic",), "later epochs change only after an early `break` or a stray `next()`"),
-    "worker-order": Softener(("worker-count-dependent",), "only the order of the samples changes"),
-    "rank-order": Softener(("world-size-dependent",), "only the order of the samples changes"),
-    "needs-same-seeding": Softener((), "it goes away with all ranks seeded alike, and you did not choose `seeding`"),
-    "needs-per-rank-seeding": Softener((), "it goes away with ranks seeded apart, and you did not choose `seeding`"),
-    "ranks-seeded-alike": Softener(("duplicate-randomness",), "only ranks share a stream, from equal seeds of yours"),
-    "directory-order": Softener(("nondeterministic",), "the only source is the order of a directory listing"),
-    "out-of-order": Softener(("timing-dependent",), "the loader has `in_order=False`"),
-    "shuffled-once": Softener(("repeated-epoch",), "the data is shuffled once, when it is built"),
-    "fixed-noise": Softener(("repeated-epoch",), "the order is unshuffled and the noise depends on the index alone"),
-    "discovered": Softener(("unpicklable",), "the loader was discovered in a test, not handed to a check"),
-    "unseen-lock": Softener(("lock-not-shared",), "no lock was seen, yet a forced stall gave no overlap"),
-    "partial-batches": Softener(("wrong-length",), "a stream's one partial batch per worker explains the difference"),
-    "exact-coverage": Softener(("uneven-ranks",), 'you asked for `coverage="exact"`'),
-    "same-tail": Softener(("missing-samples",), "a shuffled pipeline drops the same tail in every epoch"),
-    "re-augmented": Softener(("resume-mismatch",), "the right samples arrive, with other augmentation"),
-    "empty-pass": Softener(("resume-mismatch",), "a resume at the end of an epoch gives one empty pass"),
-    "library-state": Softener(("resume-mismatch",), "the state is that of a library's dataset or sampler"),
-}
-
-
-def explain(name: str) -> str:
+def explain(name: str, width: int | None = None) -> str:
     """Return the finding's meaning, severity, fix and example, and how to allow it, as text for a terminal."""
     if name not in FAMILY_OF:
         raise UsageError(f"unknown finding {name!r}; {did_you_mean(name, FAMILY_OF)}")
-    story, code = _example(name)
+    (story, code), width = _example(name), min(width or WIDTH, WIDTH)
     return _paragraphs(
-        _fill(f"{name}: {CATALOG[name].meaning}"),
-        _severity(name),
-        _fill(f"Fix: {CATALOG[name].fix}"),
-        _fill(f"Example: {story}"),
+        _fill(f"{name}: {CATALOG[name].meaning}", width),
+        _severity(name, width),
+        _fill(f"Fix: {CATALOG[name].fix}", width),
+        _fill(f"Example: {story}", width),
         textwrap.indent(code, "    "),
         "To allow it:",
         textwrap.indent(_ways_to_allow(name), "    "),
@@ -84,7 +50,7 @@ def findings_page() -> str:
             "An error fails the check, a warning is only reported, and a note is not a finding. `strict` turns "
             "warnings, and the notes named on this page, into errors. Besides what its own entry lists, a finding is:"
         ),
-        "\n".join(_softened(key) for key, softener in SOFTENERS.items() if not softener.findings),
+        "\n".join(_softened(each) for each in CIRCUMSTANCES.values() if not each.findings),
         "## Allowing a finding",
         "An allowed finding moves to the report's `allowed` list, and does not fail the check.",
         f"```text\n{_ways_to_allow('seed-ignored')}\n```",
@@ -125,14 +91,14 @@ def _usual_severity(name: str) -> str:
     return "warning" if name in WARNINGS else "error"
 
 
-def _severity(name: str) -> str:
-    softened = [_softened(key) for key, softener in SOFTENERS.items() if name in softener.findings]
+def _severity(name: str, width: int = WIDTH) -> str:
+    softened = [_softened(each, width) for each in CIRCUMSTANCES.values() if name in each.findings]
     usual = f"Severity: {_usual_severity(name)}."
     return "\n".join([f"{usual} Unless `strict` is set, it is:", *softened]) if softened else usual
 
 
-def _softened(circumstance: str) -> str:
-    return _fill(f"- a {CIRCUMSTANCES[circumstance][0]} if {SOFTENERS[circumstance].condition}", indent="  ")
+def _softened(circumstance: Circumstance, width: int = WIDTH) -> str:
+    return _fill(f"- a {circumstance.severity} if {circumstance.condition}", width, indent="  ")
 
 
 def _ways_to_allow(name: str) -> str:
@@ -158,8 +124,8 @@ def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ("---",) * len(header), *rows))
 
 
-def _fill(prose: str, indent: str = "") -> str:
-    return textwrap.fill(prose, WIDTH, subsequent_indent=indent, break_on_hyphens=False)
+def _fill(prose: str, width: int = WIDTH, indent: str = "") -> str:
+    return textwrap.fill(prose, width, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def _paragraphs(*parts: str) -> str:

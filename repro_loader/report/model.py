@@ -22,15 +22,18 @@ class Finding:
     scenario: Scenario  # the smallest that shows it
     witness: tuple[str, ...]
     location: str  # FILE:LINE, or "" where no probe knows it
+    look_at: tuple[str, ...]  # failing that, the user's functions that are likeliest to hold the fault
     fix: str
     replay: str  # a token
+    replay_command: str
     regression_test: str = ""  # after `fuzz`: a test to paste
 
     def __str__(self) -> str:
         return "\n".join(text.finding_lines(self))
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "scenario": self.scenario.to_json(), "witness": list(self.witness)}
+        lists = {"witness": list(self.witness), "look_at": list(self.look_at)}
+        return {**vars(self), "scenario": self.scenario.to_json(), **lists}
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,12 @@ class Report:
             "runs": list(map(_run_json, self.traces)),
         }
 
+    def to_html(self) -> str:
+        """Return the page that `--html` writes."""
+        from repro_loader.report.page.rendering import page_of  # Jinja and NumPy are slow to import
+
+        return page_of(self)
+
 
 def _run_json(trace: Trace) -> dict[str, Any]:
     """Counts and the start method are those observed, which differ where the target ignores them."""
@@ -92,5 +101,6 @@ def _run_json(trace: Trace) -> dict[str, Any]:
         **trace.scenario.to_json(),
         **{name: value for name, value in observed.items() if value is not None},
         "completed": trace.completed,
+        "findings": list(trace.findings),
         "seconds": round(trace.seconds, 3),
     }

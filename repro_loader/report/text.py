@@ -1,56 +1,82 @@
-"""A report as plain text."""
+"""A report as plain text. A finding takes at most 13 lines before they are wrapped."""
 
 from __future__ import annotations
 
 import os
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from repro_loader.report.condensing import condense
 from repro_loader.scenario.scenario import counted
 
 if TYPE_CHECKING:
     from repro_loader.report.model import Finding, Report
 
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
+# With the marks that reverse or break a line, and the surrogates that stand for a file name's undecodable bytes.
+_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_LABEL_WIDTH = 13
+_NARROW = 60  # columns, below which a deep indent would leave too little for the text
 
 
 def plain(line: str) -> str:
     """Users' text stays text: it must not move the cursor or set colours. Paths become relative."""
     here = re.escape(os.getcwd() + os.sep)
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], re.sub(rf'(?<![^ "]){here}', "", line))
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], re.sub(rf'(?<![^ "]){here}', "", line))
 
 
-def finding_title(finding: Finding) -> str:
-    return plain(f"{finding.severity} {finding.name}: {finding.message}")
+def wrapped(line: str, width: int | None, indent: int = 2) -> list[str]:
+    """Break `line` between words, so that a path stays whole. With no `width`, as in a pipe or a log, leave it."""
+    if width is None or len(line) <= width:
+        return [line]
+    hanging = " " * (indent if width >= _NARROW else min(indent, 4))
+    return textwrap.wrap(line, width, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False)
 
 
-def finding_lines(finding: Finding) -> Iterator[str]:
+def _row(label: str, value: str) -> str:
+    return plain(f"  {label}".ljust(_LABEL_WIDTH) + value)
+
+
+def replay_line(command: str) -> str:
+    return _row("replay", command)
+
+
+def finding_lines(finding: Finding, width: int | None = None) -> Iterator[str]:
     rows = [("seen with", str(finding.scenario))]
-    rows += [("" if number else "witness", line) for number, line in enumerate(finding.witness)]
-    rows += [("at", finding.location)] if finding.location else []
-    rows += [("fix", finding.fix), ("replay", f"repro-loader replay {finding.replay}")]
-    yield finding_title(finding)
-    yield from (plain(f"  {label:<10} {value}") for label, value in rows)
+    rows += [("" if number else "witness", line) for number, line in enumerate(condense(finding.witness))]
+    places = ", ".join(filter(None, [finding.location, *finding.look_at]))
+    rows += [("at" if finding.location else "look at", places)] if places else []
+    yield from wrapped(plain(f"{finding.severity} {finding.name}: {finding.message}"), width)
+    for row in (*rows, ("fix", finding.fix)):
+        yield from wrapped(_row(*row), width, _LABEL_WIDTH)
+    yield replay_line(finding.replay_command)  # like the test below it is for pasting, so it is never wrapped
     if finding.regression_test:
         yield from ("", *map(plain, finding.regression_test.splitlines()))
 
 
-def headline(report: Report) -> str:
+def outcome(report: Report) -> str:
+    passed = any(check.status == "passed" for check in report.checks)
+    return "FAILED" if not report.ok else "ok" if passed else "NOT CHECKED"
+
+
+def totals(report: Report) -> str:
     severities = Counter(finding.severity for finding in report.findings)
     statuses = Counter(check.status for check in report.checks)
-    outcome = "FAILED" if not report.ok else "ok" if statuses["passed"] else "NOT CHECKED"
     found = "".join(f"{counted(severities[name], name)}, " for name in ("error", "warning") if severities[name])
     checks = f"{counted(statuses['passed'], 'check')} passed, {statuses['not-checked']} not checked"
-    runs = f"{counted(len(report.traces), 'run')} in {report.seconds:.1f} s, seed {report.seed}"
-    return plain(f"{outcome} {report.target}: {found}{checks} ({runs})")
+    return f"{found}{checks} ({counted(len(report.traces), 'run')} in {report.seconds:.1f} s, seed {report.seed})"
 
 
-def detail_lines(report: Report) -> Iterator[str]:
+def headline(report: Report) -> str:
+    return plain(f"{outcome(report)} {report.target}: {totals(report)}")
+
+
+def _remarks(report: Report) -> Iterator[str]:
     """Yield what was allowed, noted and left unchecked."""
-    yield from (plain(f"allowed {finding.name}: {finding.message}") for finding in report.allowed)
-    yield from (plain(f"note: {note}") for note in report.notes)
+    yield from (f"allowed {finding.name}: {finding.message}" for finding in report.allowed)
+    yield from (f"note: {note}" for note in report.notes)
     reasons: dict[str, list[str]] = {}
     for check in report.checks:
         if check.status == "not-checked":
@@ -58,12 +84,17 @@ def detail_lines(report: Report) -> Iterator[str]:
     if reasons:
         yield "not checked:"
     for reason, names in reasons.items():
-        yield plain(f"  {', '.join(names) if len(names) < 8 else 'all the rest'}: {reason}")
+        yield f"  {', '.join(names) if len(names) < 8 else 'all the rest'}: {reason}"
 
 
-def report_lines(report: Report) -> Iterator[str]:
+def report_lines(report: Report, width: int | None = None) -> Iterator[str]:
+    """The findings come last, where a terminal leaves them in sight."""
+    for remark in (remarks := list(_remarks(report))):
+        yield from wrapped(plain(remark), width, 4)
+    yield from [""] * bool(remarks)
     for finding in report.findings:
-        yield from finding_lines(finding)
-        yield ""
-    yield from detail_lines(report)
-    yield headline(report)
+        yield from (*finding_lines(finding, width), "")
+    if report.findings:
+        name = report.findings[0].name
+        yield from wrapped(f"For a broken and a fixed example, run: repro-loader explain {name}", width)
+    yield from wrapped(headline(report), width)

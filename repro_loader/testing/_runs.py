@@ -17,7 +17,7 @@ from repro_loader import api
 from repro_loader.engine.job import name_of
 from repro_loader.engine.pipeline import takes_env
 from repro_loader.errors import CheckFailed, NotChecked, UsageError
-from repro_loader.investigation import investigate
+from repro_loader.investigation.checking import investigate
 from repro_loader.scenario.env import Env
 from repro_loader.scenario.options import Options
 from repro_loader.trace.events import Failure

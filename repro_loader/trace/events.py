@@ -38,6 +38,14 @@ class Built(Event):
 
 
 @dataclass
+class Definition(Event):
+    """Where the user wrote a part of the pipeline."""
+
+    role: str  # target, dataset, stream, sampler, collate or state
+    site: str  # FILE:LINE (NAME)
+
+
+@dataclass
 class EpochStart(Event):
     epoch: int
     declared: int | None = None  # len(pipeline)

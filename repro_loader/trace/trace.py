@@ -71,6 +71,12 @@ class Trace:
     events: list[Event]  # in the order of time
     seconds: float = 0.0
     output: str = ""  # the end of what its processes printed
+    groups: Sequence[int] = ()  # each rank's group of replicas; by default each is alone
+    subject: str = ""  # tells apart the pipelines of one report
+    findings: dict[str, str] = field(default_factory=dict)  # those that it shows, each "error", "warning" or "allowed"
+
+    def __post_init__(self) -> None:
+        self.groups = self.groups or range(self.scenario.ranks)
 
     def __repr__(self) -> str:
         return f"<Trace of {self.scenario}: {len(self.events)} events>"

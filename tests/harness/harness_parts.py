@@ -4,7 +4,7 @@ import cloudpickle
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
 
-from repro_loader.investigation import investigate
+from repro_loader.investigation.checking import investigate
 from repro_loader.scenario.options import Options
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import Sampler
 from repro_loader import Scenario, UsageError, reference, strategies
 from repro_loader.api import check, fuzz
 from repro_loader.engine.signatures import describe_parameters
-from repro_loader.investigation import replay
+from repro_loader.investigation.replaying import replay
 
 
 @pytest.fixture(autouse=True)

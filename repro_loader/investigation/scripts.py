@@ -8,7 +8,9 @@ from pathlib import Path
 
 from repro_loader.checks.statements import Note
 from repro_loader.errors import UsageError
-from repro_loader.investigation import Progress, gather, investigate, make_report
+from repro_loader.investigation.checking import investigate
+from repro_loader.investigation.gathering import Progress, gather
+from repro_loader.investigation.reporting import make_report
 from repro_loader.report.model import Check, Report
 from repro_loader.scenario.names import FAMILY_OF
 from repro_loader.scenario.options import Options
@@ -64,6 +66,8 @@ def _merged(overall: Report, reports: dict[str, Report]) -> Report:
         for name in ("findings", "allowed"):
             found = [dataclasses.replace(each, witness=(label, *each.witness)) for each in getattr(report, name)]
             getattr(merged, name).extend(found)
+        for trace in report.traces:
+            trace.subject = f"Loader {number}, {label}"
         merged.traces = [*merged.traces, *report.traces]
     merged.notes = list(dict.fromkeys([*merged.notes, *(note for each in reports.values() for note in each.notes)]))
     for checks in zip(*(report.checks for report in reports.values()), strict=True):

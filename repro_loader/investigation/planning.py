@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from repro_loader.bounding import Bounds, bounds_for
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.resources import CENSUSES
 from repro_loader.checks.resume import can_resume
 from repro_loader.checks.statements import Note
 from repro_loader.errors import UsageError
+from repro_loader.investigation.bounding import Bounds, bounds_for
 from repro_loader.scenario.platform import CAN_FORK, START_METHODS, USUAL_START
 from repro_loader.scenario.profiles import PROFILES, USUAL_PROCESSES, Profile
 from repro_loader.scenario.scenario import BETWEEN_EPOCHS, Delays, Position, Scenario

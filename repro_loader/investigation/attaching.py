@@ -14,7 +14,7 @@ from repro_loader.checks.statements import Note
 from repro_loader.engine.job import name_of
 from repro_loader.engine.live import LiveGroup
 from repro_loader.errors import UsageError
-from repro_loader.investigation import make_report
+from repro_loader.investigation.reporting import make_report
 from repro_loader.report.model import Report
 from repro_loader.scenario.names import FAMILIES, FAMILY_OF
 from repro_loader.scenario.options import Options

@@ -1,0 +1,70 @@
+"""Turn the statements of the checks into a report."""
+
+from __future__ import annotations
+
+from repro_loader.checks.statements import Fact, Statement
+from repro_loader.checks.verdict import Graded, decide
+from repro_loader.engine.job import name_of
+from repro_loader.probes.callsite import origin
+from repro_loader.report.catalog import CATALOG, fix_for
+from repro_loader.report.model import Check, Finding, Report
+from repro_loader.scenario.options import Options
+from repro_loader.scenario.token import Replay, command_for
+from repro_loader.trace.events import Definition
+from repro_loader.trace.trace import Trace
+
+
+def make_report(
+    targets: list[str],
+    options: Options,
+    statements: list[Statement],
+    names: list[str],
+    traces: list[Trace],
+    seconds: float,
+) -> Report:
+    """`names` are the checks that were asked for."""
+    verdict = decide(statements, options, names)
+    for graded in (*verdict.findings, *verdict.allowed):
+        for trace in graded.shown_by:
+            trace.findings[graded.fact.name] = "allowed" if graded.fact.name in options.allow else graded.severity
+    return Report(
+        target=" and ".join(targets),
+        seed=options.seed,
+        findings=[_finding(graded, targets, options) for graded in verdict.findings],
+        allowed=[_finding(graded, targets, options) for graded in verdict.allowed],
+        checks=[Check(name, *state) for name, state in verdict.checks.items()],
+        notes=verdict.notes,
+        traces=traces,
+        seconds=seconds,
+    )
+
+
+def _finding(graded: Graded, targets: list[str], options: Options) -> Finding:
+    fact = graded.fact
+    given = {
+        name: {"callable": name_of(value)} if callable(value) else value for name, value in options.given().items()
+    }
+    scenarios = tuple(dict.fromkeys(trace.scenario for trace in fact.runs))
+    token = Replay(fact.name, tuple(targets), given, scenarios).encode()
+    # A line of torch's, such as the one where its sampler makes a generator, is nothing that the user can change.
+    location = fact.site if origin(fact.site) in ("user", "library") else ""
+    return Finding(
+        name=fact.name,
+        severity=graded.severity,
+        message=f"{fact.message} {graded.remark}".strip(),
+        scenario=scenarios[0],
+        witness=tuple(fact.witness),
+        location=location,
+        look_at=() if location and origin(location) == "user" else _suspects(fact),
+        fix=fix_for(fact.name, fact.cause),
+        replay=token,
+        replay_command=command_for(token),
+    )
+
+
+def _suspects(fact: Fact) -> tuple[str, ...]:
+    """Return the user's function that most often causes such a finding, and the one that built the pipeline."""
+    defined = {each.role: each.site for each in reversed(fact.runs[0].of(Definition))}
+    roles = ("sampler", "stream") if fact.cause == "same-order" else CATALOG[fact.name].suspects
+    likeliest = next((defined[role] for role in roles if role in defined), "")
+    return tuple(dict.fromkeys(filter(None, (likeliest, defined.get("target")))))

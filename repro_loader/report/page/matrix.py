@@ -1,0 +1,80 @@
+"""The runs of one pipeline as a grid of verdicts, and the few that are worth a closer look."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from repro_loader.report.model import Finding
+from repro_loader.scenario.scenario import Scenario
+from repro_loader.trace.events import DeviceUse, Failure, Hang
+from repro_loader.trace.trace import Trace
+
+_FROM_THE_WORST = ("error", "warning", "allowed", "clean", "skipped")
+_MOST_FEATURED = 6
+
+
+def state_of(trace: Trace) -> str:
+    return min(trace.findings.values(), key=_FROM_THE_WORST.index, default="clean" if trace.completed else "skipped")
+
+
+def remark_on(trace: Trace) -> str:
+    """Name what the run shows, or say why it did not end."""
+    why = [failure.error for failure in trace.of(Failure)] or ["it hung"] * bool(trace.of(Hang))
+    return ", ".join(trace.findings) or next(iter(why), "")
+
+
+def purpose_of(scenario: Scenario) -> str:
+    return "" if scenario.experiment in (None, "listings") else f"{scenario.experiment} experiment"
+
+
+@dataclass
+class Cell:
+    state: str
+    findings: list[str]
+    runs: int
+
+
+@dataclass
+class Grid:
+    columns: list[tuple[int, str]]  # a worker count and a start method
+    rows: dict[int, list[Cell | None]]  # by rank count
+
+
+def grid_of(traces: Sequence[Trace]) -> Grid:
+    groups: dict[tuple[int, int, str], list[Trace]] = {}
+    for trace in traces:
+        groups.setdefault((trace.scenario.ranks, trace.scenario.workers, trace.scenario.start), []).append(trace)
+    columns = sorted({key[1:] for key in groups}, key=lambda column: column[::-1])
+    ranks = sorted({key[0] for key in groups})
+    return Grid(columns, {count: [_cell(groups.get((count, *column), [])) for column in columns] for count in ranks})
+
+
+def _cell(traces: list[Trace]) -> Cell | None:
+    if not traces:
+        return None
+    names = dict.fromkeys(name for trace in traces for name in trace.findings)
+    return Cell(min(map(state_of, traces), key=_FROM_THE_WORST.index), list(names), len(traces))
+
+
+def run_behind(finding: Finding, traces: Sequence[Trace]) -> Trace | None:
+    fitting = [trace for trace in traces if trace.scenario == finding.scenario and finding.name in trace.findings]
+    # A script's loaders each have a run of this scenario, and their findings begin with the loader's name.
+    return max(fitting, key=lambda trace: trace.subject.endswith(finding.witness[:1]), default=None)
+
+
+def featured(traces: Sequence[Trace], behind_findings: Sequence[Trace | None]) -> list[Trace]:
+    """Return the runs behind findings, and then a busy one with delays and a wide one without."""
+    whole = [trace for trace in traces if trace.completed and not (trace.scenario.experiment or trace.scenario.resume)]
+    delayed = [trace for trace in whole if trace.scenario.delays]
+    undisturbed = [trace for trace in whole if not trace.scenario.is_only_compared]
+    chosen = [trace for trace in behind_findings if trace in traces]
+    if not any(trace and trace.scenario.delays for trace in chosen):
+        chosen.append(max(delayed, key=lambda trace: (trace.scenario.readers, -trace.seconds), default=None))
+    chosen.append(max(undisturbed, key=lambda trace: (trace.scenario.sweep, trace.scenario.readers), default=None))
+    return [trace for trace in dict.fromkeys(chosen) if trace][:_MOST_FEATURED]
+
+
+def run_with_devices(traces: Sequence[Trace]) -> Trace | None:
+    used = [trace for trace in traces if any(use.worker is None for use in trace.of(DeviceUse))]
+    return max(used, key=lambda trace: ("wrong-pin-device" in trace.findings, trace.scenario.ranks), default=None)
