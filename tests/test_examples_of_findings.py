@@ -19,7 +19,7 @@ from repro_loader.scenario.options import Options
 # Patterns for the message, and for the witness with its location.
 EXPECTED = {
     "unpicklable": (r"dataset\.transform cannot be pickled", "lambda"),
-    "crash": ("stack expects each tensor to be equal size", "Traceback"),
+    "crash": ("stack expects each tensor to be equal size", "torch.stack"),
     "hang": ("No process made progress", r"hang\.py.* in __getitem__"),
     "nondeterministic": ("OS entropy", "rank 0, epoch 0, batch 0"),
     "timing-dependent": ("several workers|delays", "field 'difficulty'"),

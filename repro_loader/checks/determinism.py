@@ -85,6 +85,7 @@ def _noise(evidence: Evidence) -> Iterator[Fact]:
         return
     if inputs:
         cause = f"it reads {' and '.join(dict.fromkeys(read.source for read in inputs))}"
+        cause += ", as a generator with no seed does" * cause.endswith("OS entropy")
     elif base.scenario.seeding == "none":
         cause = "nothing seeds the global generators"
     else:

@@ -109,7 +109,7 @@ def _duplicates(evidence: Evidence, runs: list[Trace]) -> Statements:
         who = "ranks" if across_ranks else "samples" if first.worker == second.worker else "workers"
         kind, site = _describe(generator)
         message = f"Two {who} draw the same random numbers from {kind}, so they get the same augmentation."
-        witness = [f"epoch {epoch}: {first.where} and {second.where} start from one state"]
+        witness = [f"epoch {epoch}: {first.where} and {second.where} find it in the same state"]
         yield Fact("duplicate-randomness", message, [trace], witness, site, circumstance, f"alike-{who}", also)
 
 
@@ -135,7 +135,7 @@ def _repeats(evidence: Evidence, runs: list[Trace]) -> Statements:
             yield _unknown("repeated-epoch", generator)
         elif effect.kind == "order" and before[effect.column] == after.get(effect.column):
             message = f"Epoch {epoch} comes in the same shuffled order as epoch {epoch - 1}."
-            witness = [f"{kind} starts both from one state", *_first_samples(trace, effect.column)]
+            witness = [f"{kind} begins both epochs in the same state", *_first_samples(trace, effect.column)]
             yield Fact("repeated-epoch", message, [trace], witness, site, cause="same-order", also=also)
         elif effect.kind == "content":
             fixed = keyed and same_order and not shuffled

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.statements import Fact, Statements, status
+from repro_loader.scenario.scenario import counted
 from repro_loader.trace.events import Census, PrivateMemory
 from repro_loader.trace.trace import Trace
 
@@ -58,7 +59,8 @@ def _memory(evidence: Evidence) -> Statements:
         if each >= _NOTABLE_BYTES and each >= 0.8 * usual:
             message = f"Each worker holds about {each >> 20} MB of its own, however many workers there are."
             witness = [
-                f"private memory per worker: {usual >> 20} MB with {few.workers}, {each >> 20} MB with {many.workers}"
+                f"with {counted(trace.workers or 0, 'worker')}, each holds {size >> 20} MB"
+                for trace, size in ((few, usual), (many, each))
             ]
             yield Fact("memory-per-worker", message, [many, few], witness)
     yield status("memory-per-worker", len(smallest) > 1, "it needs two worker counts above 0, forked, on Linux")

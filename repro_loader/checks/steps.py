@@ -61,7 +61,9 @@ def _uneven(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
         if any(_is_whole(each) and _steps(each) < most for each in passes):
             shares = (f"rank {each.rank}: {_steps(each)}{'' if _is_whole(each) else ' or more'}" for each in passes)
             exact = "exact-coverage" if evidence.options.coverage == "exact" else ""
-            yield Fact("uneven-ranks", uneven_message(epoch), [trace], [listed(shares, 8)], circumstance=exact)
+            yield Fact(
+                "uneven-ranks", uneven_message(epoch), [trace], [f"batches of {listed(shares, 8)}"], circumstance=exact
+            )
 
 
 def _replica_mismatch(evidence: Evidence, trace: Trace) -> Iterator[Fact]:

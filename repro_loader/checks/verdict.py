@@ -15,7 +15,6 @@ _RANK = {"note": 0, "warning": 1, "error": 2}
 
 WARNINGS = {"worker-count-dependent", "world-size-dependent", "seed-ignored", "memory-per-worker"}
 
-_RACES = ("timing-dependent", "lock-overlap")
 _COUNT_DEPENDENT = ("worker-count-dependent", "world-size-dependent")
 _DEPENDENT = ("timing-dependent", "start-method-dependent", *_COUNT_DEPENDENT)
 _DIFFERENCES = ("nondeterministic", *_DEPENDENT, "resume-mismatch", "replica-mismatch")
@@ -79,18 +78,11 @@ def _grade(fact: Fact, strict: bool) -> Graded:
     return Graded(fact, "error" if strict else severity, [fact.runs[0], *fact.also])
 
 
-def _precedence(graded: Graded) -> tuple[object, ...]:
-    """Among the facts of one name, the first in this order becomes the finding."""
-    fact, scenario = graded.fact, graded.fact.runs[0].scenario
-    by_luck = fact.name in _RACES and not scenario.delays  # its token might not show the race again
-    return (-_RANK[graded.severity], bool(fact.circumstance), by_luck, scenario.size)
-
-
 def decide(statements: Iterable[Statement], options: Options, names: Iterable[str]) -> Verdict:
     """`names` are the checks that were asked for."""
     statements, names = list(statements), list(names)
     graded = [_grade(each, options.strict) for each in statements if isinstance(each, Fact) and each.name in names]
-    graded.sort(key=_precedence)
+    graded.sort(key=lambda each: (-_RANK[each.severity], bool(each.fact.circumstance), each.fact.runs[0].scenario.size))
     notes = [each.text for each in statements if isinstance(each, Note)]
     notes += [each.remark for each in graded if each.severity == "note"]
     graded = [each for each in graded if each.severity != "note"]

@@ -47,7 +47,12 @@ def _steps(trace: Trace, counts: IdCounts, options: Options) -> Iterator[Fact]:
         ends = [f"rank {counts.steps.index(count)}: {count}" for count in (max(counts.steps), min(counts.steps))]
         message = uneven_message(counts.epoch)
         yield Fact(
-            "uneven-ranks", message, [trace], [listed(ends)], "", "exact-coverage" * (options.coverage == "exact")
+            "uneven-ranks",
+            message,
+            [trace],
+            [f"batches of {listed(ends)}"],
+            "",
+            "exact-coverage" * (options.coverage == "exact"),
         )
     for rank, (declared, steps) in enumerate(zip(counts.declared, counts.steps, strict=True)):
         if declared not in (None, steps):

@@ -9,9 +9,12 @@ from repro_loader.probes.callsite import origin
 from repro_loader.report.catalog import CATALOG, fix_for
 from repro_loader.report.model import Check, Finding, Report
 from repro_loader.scenario.options import Options
+from repro_loader.scenario.scenario import Scenario
 from repro_loader.scenario.token import Replay, command_for
 from repro_loader.trace.events import Definition
 from repro_loader.trace.trace import Trace
+
+_RACES = ("timing-dependent", "lock-overlap")
 
 
 def make_report(
@@ -44,7 +47,7 @@ def _finding(graded: Graded, targets: list[str], options: Options) -> Finding:
     given = {
         name: {"callable": name_of(value)} if callable(value) else value for name, value in options.given().items()
     }
-    scenarios = tuple(dict.fromkeys(trace.scenario for trace in fact.runs))
+    scenarios = tuple(dict.fromkeys([*(trace.scenario for trace in fact.runs), *_forcing_the_race(graded)]))
     token = Replay(fact.name, tuple(targets), given, scenarios).encode()
     # A line of torch's, such as the one where its sampler makes a generator, is nothing that the user can change.
     location = fact.site if origin(fact.site) in ("user", "library") else ""
@@ -60,6 +63,12 @@ def _finding(graded: Graded, targets: list[str], options: Options) -> Finding:
         replay=token,
         replay_command=command_for(token),
     )
+
+
+def _forcing_the_race(graded: Graded) -> list[Scenario]:
+    """The smallest run may have shown a race by luck, so a token also holds one in which delays forced it."""
+    delayed = [trace.scenario for trace in graded.shown_by if trace.scenario.delays and graded.fact.name in _RACES]
+    return [each for scenario in delayed[:1] for each in (scenario, scenario.but(delays=None))]
 
 
 def _suspects(fact: Fact) -> tuple[str, ...]:

@@ -29,7 +29,6 @@ CATALOG = {
     "crash": Entry(
         "The pipeline raised an exception, or one of its processes died.",
         "Mend this error. If the pipeline is not meant to work with these counts, call env.skip(reason).",
-        (),
     ),
     "hang": Entry(
         "No process of a run made progress within the time-out.",

@@ -45,7 +45,8 @@ def replay_line(command: str) -> str:
 
 def finding_lines(finding: Finding, width: int | None = None) -> Iterator[str]:
     rows = [("seen with", str(finding.scenario))]
-    rows += [("" if number else "witness", line) for number, line in enumerate(condense(finding.witness))]
+    witness = [line for line in condense(finding.witness) if not finding.message.endswith(line)]  # a crash's last line
+    rows += [("" if number else "witness", line) for number, line in enumerate(witness)]
     places = ", ".join(filter(None, [finding.location, *finding.look_at]))
     rows += [("at" if finding.location else "look at", places)] if places else []
     yield from wrapped(plain(f"{finding.severity} {finding.name}: {finding.message}"), width)

@@ -117,7 +117,7 @@ class Scenario:
         if self.seeding != "same":
             extras.append(f"seeding {self.seeding}")
         if self.delays:
-            extras.append(self.delays.kind)
+            extras.append(f"injected {self.delays.kind}")
         if self.attempt:
             extras.append("rerun")
         if self.hash_seed != 1:
