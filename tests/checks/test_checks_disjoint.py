@@ -1,0 +1,85 @@
+"""Two pipelines, such as training and validation, with no sample in common."""
+
+import pytest
+from simulator import Noise, Outcome, Pipeline, run
+
+from repro_loader.checks import disjoint
+from repro_loader.checks.evidence import Evidence
+from repro_loader.scenario.options import Options
+
+NAME = "shard-overlap"
+SWEPT = run(max_batches=2, sweep=True)
+RANDOM = {"noise": [Noise(lambda at, value: at.epoch)], "fields": lambda at, value: {}}
+
+
+def part(values, **others):
+    return Pipeline(lambda at, _: values, **{"loader": lambda at: {"size": len(values)}, **others})
+
+
+def compared(first, second, *scenarios):
+    sides = [Evidence(Options(), map(each.run, scenarios or [run()])) for each in (first, second)]
+    return Outcome(disjoint.judge(*sides))
+
+
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [({}, "7"), ({"keyed": True}, "7"), ({"stream": True}, "id=7"), (RANDOM, "7")],
+    ids=["index", "key", "content", "index of random samples"],
+)
+def test_one_common_sample_fails(layout, name):
+    assert compared(part(range(8), **layout), part(range(8, 12), **layout), run(epochs=2)).passed(NAME)
+    fact = compared(part(range(8), **layout), part(range(7, 12), **layout), run(epochs=2)).only(NAME)
+    assert fact.message == "The two pipelines have 1 sample in common."
+    assert fact.witness == [f"sample {name} is in the first on rank 0 (batch 3) and in the second on rank 0 (batch 0)"]
+
+
+def test_a_split_that_follows_each_ranks_seed_says_so():
+    train = Pipeline(lambda at, values: values[:6], shuffle=lambda at: at.rank)
+    held_out = Pipeline(lambda at, values: values[6:], shuffle=lambda at: at.rank)
+    assert len(compared(train, held_out, run(2, seeding="per-rank")).only(NAME, "disagree on the split").witness) == 3
+
+
+@pytest.mark.parametrize("length", [12, 4], ids=["read whole", "read in part"])
+def test_equal_indices_into_different_datasets_are_no_overlap(length):
+    other = part(range(length), fields=lambda at, value: {"id": 100 + value})
+    assert compared(part(range(length)), other).passed(NAME)
+
+
+@pytest.mark.parametrize(
+    ("layout", "scenario", "reason"),
+    [
+        ({}, run(epochs=0), "no scenario ran for both pipelines"),
+        ({"visible": False}, run(), "samples cannot be told apart"),
+        ({"stream": True, **RANDOM}, run(epochs=2), "no stable field in common"),
+        ({"stream": True, "fields": lambda at, value: {"label": value % 2}}, run(), "no stable field in common"),
+        ({}, run(max_batches=2), "only a prefix was read"),
+        ({"stream": True}, SWEPT, "only a prefix was read"),
+    ],
+)
+def test_what_cannot_be_compared_is_not_checked(layout, scenario, reason):
+    assert reason in compared(part(range(8), **layout), part(range(8, 12), **layout), scenario).why_unchecked(NAME)
+
+
+@pytest.mark.parametrize(("distinct", "telling"), [(3, True), (2, False)])
+def test_a_field_tells_samples_apart_if_three_in_four_are_distinct(distinct, telling):
+    first, second = (part([start + n % distinct for n in range(4)], stream=True) for start in (0, 10))
+    assert compared(first, second).passed(NAME) == telling
+
+
+@pytest.mark.parametrize(
+    ("kind", "witness"), [("index", ["in both: 6, 7"]), ("key", ["in both: 6, 7"]), ("hashed key", [])]
+)
+def test_long_epochs_are_compared_by_their_ids(kind, witness):
+    first = part(range(8), sweep_kind=kind)
+    assert compared(first, part(range(8, 14), sweep_kind=kind), SWEPT, run(2, max_batches=1)).passed(NAME)
+    assert compared(first, part(range(6, 12), sweep_kind=kind), SWEPT).only(NAME, "2 samples").witness == witness
+
+
+def test_a_long_epoch_is_compared_with_a_short_one():
+    assert compared(part(range(1, 9)), part([0, 9]), SWEPT).passed(NAME)
+    assert compared(part([8, 9]), part(range(9)), SWEPT).only(NAME).witness == ["in both: 8"]
+
+
+def test_two_long_datasets_of_one_length_are_not_compared_by_index():
+    other = part(range(12), fields=lambda at, value: {"id": 100 + value})
+    assert "only a prefix" in compared(part(range(12)), other, SWEPT).why_unchecked(NAME)

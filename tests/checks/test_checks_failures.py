@@ -1,0 +1,163 @@
+"""Crashes, hangs, pickling, and the scenarios that merely do not apply."""
+
+import pytest
+from simulator import Outcome, Pipeline, checked, judged, run, trace
+
+from repro_loader.checks import failures
+from repro_loader.checks.evidence import Evidence
+from repro_loader.scenario.options import Options
+from repro_loader.scenario.scenario import Delays
+from repro_loader.trace import events
+from repro_loader.trace.events import Built, Failure, Hang
+
+GOOD = Pipeline().run(run())
+RESUMED = run(resume=((0, 1),))
+
+
+def failing(when, **failure):
+    details = {"phase": "iterate", "error": "KeyError: 3", **failure}
+    return Pipeline(extra=lambda at: [Failure(**details)] * bool(when(at)))
+
+
+def test_runs_that_end_pass():
+    result = judged("failures", GOOD, Pipeline().run(run(1, 1)))
+    assert result.passed("crash", "hang")
+    assert result.why_unchecked("unpicklable") == "no dataset would be sent to a spawned worker"
+
+
+def test_a_pipeline_that_skips_everything_has_not_passed():
+    evidence = Evidence(Options(), [trace([Failure("build", "no data", kind="skip")])])
+    assert Outcome(failures.judge(evidence)).why_unchecked("crash", "hang") == "no scenario ran to its end"
+
+
+def test_a_crash_carries_the_traceback_and_the_line():
+    broken = trace([Failure("iterate", "KeyError: 3", "one\ntwo", "data.py:3")], output="chatter")
+    fact = judged("failures", broken).only("crash", "The pipeline failed while it was iterated: KeyError: 3")
+    assert (fact.witness, fact.site) == (["one", "two"], "data.py:3")
+
+
+@pytest.mark.parametrize(
+    ("kind", "failure", "message"),
+    [
+        ("loader", Failure("build", "E", rank=1), "Rank 1 failed while it was built: E"),
+        ("loader", Failure("setup", "E"), "The pipeline failed in setup: E"),
+        ("loader", Failure("iterate", "E", kind="died"), "Rank 0 failed: E"),
+        ("loader", Failure("exit", "E", kind="died"), "Rank 0 failed at exit: E"),
+        ("script", Failure("build", "E"), "Rank 0 failed: E"),
+    ],
+)
+def test_a_crash_says_who_failed_and_when_as_far_as_that_is_known(kind, failure, message):
+    judged("failures", trace([Built(kind), failure], run(2))).only("crash", message)
+
+
+@pytest.mark.parametrize(("kind", "site"), [("loader", ""), ("script", "train.py:1")])
+def test_the_last_output_and_a_full_shm_are_shown_where_the_line_says_too_little(kind, site):
+    happened = [Built(kind), Failure("iterate", "Bus error", site=site), events.SharedMemoryFull()]
+    witness = judged("failures", trace(happened, output="\n".join("abcdefg"))).only("crash").witness
+    assert "--shm-size" in witness[0]
+    assert witness[1:] == ["its output ends with:", *"bcdefg"]
+
+
+def test_a_crash_that_the_other_seeding_cures_is_a_warning():
+    result = checked("failures", failing(lambda at: at.seeding == "per-rank"), run(2, seeding="per-rank"))
+    assert result.only("crash", severity="warning").circumstance == "needs-same-seeding"
+    assert result.shown_by == {run(2, seeding="per-rank")}
+
+
+def test_a_crash_that_comes_and_goes_is_not_blamed_on_the_seeding():
+    checked("failures", failing(lambda at: at.seeding == "same" and not at.attempt), run(2)).only("crash")
+
+
+def test_only_the_three_smallest_crashes_are_rerun_yet_all_show_the_finding():
+    scenarios = [run(2, workers) for workers in range(5)]
+    result = judged("failures", *map(failing(lambda at: True).run, scenarios))
+    assert result.evidence.wanted == [each.but(seeding="per-rank") for each in scenarios[:3]]
+    assert result.shown_by == set(scenarios)
+
+
+def test_a_crash_in_a_rerun_alone_is_still_a_crash():
+    assert checked("failures", failing(lambda at: at.attempt), run(), run(attempt=1)).shown_by == {run(attempt=1)}
+
+
+def test_an_experiment_is_not_blamed_for_a_crash_but_the_scout_is():
+    result = judged("failures", GOOD, trace([Failure("build", "E", kind="skip")], run(experiment="nudge")))
+    assert (result.found, result.notes) == ({}, "")
+    judged("failures", trace([Failure("build", "E")], run(experiment="scout"))).only("crash")
+
+
+SIMULATED, USE = events.Devices(True), events.DeviceUse("pins memory", 0)
+TIMED_OUT = Failure("iterate", "DataLoader timed out")
+
+
+@pytest.mark.parametrize(
+    ("scenario", "happened", "note"),
+    [
+        (run(2), [Failure("build", "too few", kind="skip")], "Not run with 2 ranks and 0 workers: too few"),
+        (run(2), [Failure("build", "prefetch_factor", kind="needs-workers")], "prefetch_factor"),
+        (run(2), [Failure("build", "E", kind="needs-cuda")], "it needs CUDA (E)"),
+        (run(delays=Delays("jitter")), [TIMED_OUT], "outlasted the loader's own timeout"),
+        (run(1, 1), [TIMED_OUT], None),
+        (RESUMED, [Failure("save", "NotImplementedError")], "Not resumed: its state_dict is not usable"),
+        (RESUMED, [Failure("save", "AttributeError")], "its state_dict is not usable"),
+        (RESUMED, [Failure("save", "AttributeError", site="mine.py:1")], None),
+        (RESUMED, [Failure("restore", "NotImplementedError")], None),
+        (RESUMED, [Built("loader", state="library"), Failure("restore", "E")], "a library's state could not be"),
+        (run(2), [SIMULATED, Failure("build", "no CUDA")], "it fails on simulated devices"),
+        (run(2), [SIMULATED, USE, Failure("build", "E")], "it fails on simulated devices"),
+        (run(2), [SIMULATED, Failure("build", "E")], None),
+        (run(2), [events.Devices(False), USE, Failure("build", "E")], None),
+        (run(2), [Failure("build", "odd", kind="refusal")] * 2, "2 ranks and 0 workers: odd"),
+        (run(2), [Failure("build", "only one rank objects", kind="refusal")], None),
+        (run(seed=1), [Failure("build", "these counts pass elsewhere", kind="refusal")], None),
+        (RESUMED.but(resume_on=(1, 0)), [Failure("restore", "moved", kind="refusal")], "Not resumed: moved"),
+    ],
+)
+def test_a_scenario_that_does_not_apply_is_a_note_and_any_other_failure_a_crash(scenario, happened, note):
+    # The ranks of a failed run are stopped, which is no hang.
+    happened = [*happened, Hang({})]
+    result = judged("failures", GOOD, trace(happened, scenario))
+    assert result.found == ({} if note else {"crash": "error"})
+    assert note in result.notes if note else not result.notes
+
+
+def test_a_refusal_at_every_count_is_a_crash():
+    checked("failures", failing(lambda at: True, kind="refusal"), run(), run(2)).only("crash")
+
+
+def test_one_note_lists_the_shapes_that_were_left_out():
+    skipping = failing(lambda at: True, kind="skip", error="no")
+    notes = checked("failures", skipping, run(seed=1), *(run(1, workers) for workers in range(4))).notes
+    assert notes == "Not run with 1 rank and 0 workers, 1 rank and 1 worker, 1 rank and 2 workers and 1 more: no"
+
+
+def test_unpicklable_names_the_attribute():
+    trial = events.PickleTrial("dataset.transform", "cannot pickle a lambda", "data.py:9")
+    fact = judged("failures", trace([trial])).only("unpicklable", "dataset.transform cannot be pickled")
+    assert (fact.witness, fact.site) == (["cannot pickle a lambda"], "data.py:9")
+
+
+def test_a_trial_or_a_spawned_worker_proves_pickling():
+    assert judged("failures", trace([events.PickleTrial()])).passed("unpicklable")
+    assert checked("failures", Pipeline(), run(1, 1, start="spawn")).passed("unpicklable")
+
+
+def test_a_worker_that_cannot_be_pickled_or_unpickled_is_no_plain_crash():
+    spawned, output = run(1, 1, start="spawn"), "OSError: a\npickle.load(from_parent)\nAttributeError: b\nbye"
+    unsent = trace([Failure("iterate", "PicklingError", kind="pickling")], spawned)
+    assert judged("failures", unsent).only("unpicklable", "cannot start under spawn").witness == ["PicklingError"]
+    stillborn = trace([Failure("iterate", "worker exited")], spawned, output=output)
+    assert judged("failures", stillborn).only("unpicklable").witness == ["AttributeError: b"]
+    judged("failures", trace([Failure("iterate", "worker exited")], run(1, 1), output=output)).only("crash")
+
+
+def test_a_hang_shows_each_distinct_stack_once():
+    stacks = {"the leader": "join", "rank 0": "Thread 1\nacquire", "rank 1": "Current thread 2\nacquire"}
+    fact = judged("failures", trace([Hang(stacks)]), timeout=5.0).only("hang", "No process made progress for 5 s")
+    assert fact.witness == ["rank 0, rank 1:", "acquire"]
+    assert judged("failures", trace([Hang({"the leader": "setup"})])).only("hang").witness == ["the leader:", "setup"]
+
+
+def test_a_hang_in_an_experiment_is_a_note():
+    result = judged("failures", GOOD, trace([Hang({})], run(experiment="reread")))
+    assert result.passed("hang")
+    assert "The reread probe made the pipeline hang" in result.notes

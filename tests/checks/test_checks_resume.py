@@ -1,0 +1,107 @@
+"""A run that is saved and restored must go on as the unbroken run does."""
+
+import pytest
+from simulator import Noise, Pipeline, checked, dealt, run, scenarios_of
+
+from repro_loader.scenario.scenario import BETWEEN_EPOCHS, Position
+from repro_loader.trace import events
+
+NAME = "resume-mismatch"
+ALL = list(range(12))
+MIDDLE = (Position(0, 2),)
+FORGOTTEN_NOISE = [Noise(lambda at, value: bool(at.resume))]
+
+
+def resuming(order=ALL, state="own", **others):
+    """A pipeline that delivers `order` in an epoch that was broken off."""
+    return Pipeline(lambda at, values: dealt(at, order if at.resume else values), built={"state": state}, **others)
+
+
+def resumed(pipeline, points=MIDDLE, on=None, **scenario):
+    return checked("resume", pipeline, run(**scenario), run(resume=points, resume_on=on, **scenario))
+
+
+def test_a_faithful_resume_passes():
+    assert resumed(resuming(), ranks=2, epochs=2).passed(NAME)
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "reason"),
+    [
+        (Pipeline(), "nothing has state_dict and load_state_dict"),
+        (resuming(), "no resumed run ended"),
+        (Pipeline(built={"kind": "loop"}, extra=lambda at: [events.ResumeAware()]), "no resumed run ended"),
+    ],
+)
+def test_without_a_resumed_run_nothing_is_checked(pipeline, reason):
+    assert checked("resume", pipeline, run()).why_unchecked(NAME) == reason
+
+
+@pytest.mark.parametrize(
+    ("order", "damage"),
+    [
+        (ALL[:4] + ALL[5:], "loses 1 sample (4)"),
+        (ALL[:5] + ALL, "repeats 5 samples (0, 1, 2, 3 and 1 more)"),
+        (ALL[:4] + ALL[:2] + ALL[6:], "loses 2 samples (4, 5) and repeats 2 samples (0, 1)"),
+        (ALL[:4] + ALL[:3:-1], "comes in another order"),
+    ],
+)
+def test_lost_repeated_and_reordered_samples_are_told_apart(order, damage):
+    fact = resumed(resuming(order)).only(NAME)
+    assert fact.message == f"Resumed after 2 batches of epoch 0, epoch 0 {damage}."
+    assert (fact.witness[:2], scenarios_of(fact)) == (
+        ["rank 0, epoch 0, batch 2, field 'id'", "  unbroken: 4 5"],
+        [run(resume=MIDDLE), run()],
+    )
+
+
+def test_only_whole_batches_are_counted_where_samples_cannot_be_seen():
+    resumed(resuming(ALL[:4] + ALL[6:], visible=False)).only(NAME, "loses 1 batch.")
+    resumed(resuming(ALL[2:] + ALL[:2], visible=False)).only(NAME, "comes in another order")
+
+
+def test_other_augmentation_alone_is_a_warning_but_other_content_without_draws_an_error():
+    resumed(resuming(noise=FORGOTTEN_NOISE)).only(NAME, "the same samples with other random augmentation", "warning")
+    resumed(resuming(fields=lambda at, value: {"x": bool(at.resume)})).only(NAME, "has other content")
+
+
+@pytest.mark.parametrize(("draws", "severity"), [(2, "error"), (3, "warning")])
+def test_a_loop_augments_if_it_draws_more_than_a_seed_and_a_shuffle(draws, severity):
+    pipeline = resuming(fields=lambda at, value: {"x": bool(at.resume)})
+    pipeline.extra = lambda at: [events.RankDraws([]) for _ in range(draws)]
+    resumed(pipeline).only(NAME, severity=severity)
+
+
+def test_nameless_random_samples_are_lost_only_as_far_as_their_number_shows():
+    random = {"stream": True, "noise": FORGOTTEN_NOISE, "fields": lambda at, value: {}}
+    resumed(resuming(**random)).only(NAME, "other random augmentation", "warning")
+    resumed(resuming(ALL[2:], **random)).only(NAME, "loses 2 samples.")
+
+
+def test_a_loss_in_a_later_epoch_outweighs_other_augmentation_in_an_earlier_one():
+    pipeline = Pipeline(lambda at, values: values[at.epoch * bool(at.resume) :], noise=FORGOTTEN_NOISE)
+    resumed(pipeline, (Position(0, BETWEEN_EPOCHS),), epochs=2).only(NAME, "Resumed after epoch 0, epoch 1 loses")
+
+
+def test_a_prefix_that_runs_further_has_repeated_nothing():
+    resumed(resuming(ALL[:4] + ALL[6:]), max_batches=4).only(NAME, "epoch 0 comes in another order")
+    resumed(resuming(ALL[:4] + ALL), max_batches=4).only(NAME, "loses 4 samples (4, 5, 6, 7) and repeats 4")
+
+
+def test_an_empty_pass_and_a_librarys_state_only_warn():
+    pipeline = resuming(extra=lambda at: [events.EmptyPass()] * bool(at.resume))
+    resumed(pipeline).only(NAME, "the first pass over the loader gives nothing", "warning")
+    assert resumed(resuming(ALL[1:], "library")).only(NAME, severity="warning").circumstance == "library-state"
+
+
+def test_a_pipeline_that_never_repeats_is_not_blamed_on_the_resume():
+    assert resumed(resuming(ALL[1:], shuffle=lambda at: at.attempt)).found == {}
+
+
+def test_on_other_counts_the_order_and_a_tail_may_change():
+    assert resumed(resuming(ALL[:2:-1]), on=(1, 0), ranks=2).passed(NAME)
+    fact = resumed(resuming(ALL[4:]), on=(1, 3), ranks=2).only(NAME)
+    assert fact.message.startswith(
+        "Resumed on 1 rank and 3 workers after 2 batches of epoch 0, epoch 0 loses 4 samples"
+    )
+    assert resumed(resuming(ALL[4:]), on=(1, 0), ranks=2, max_batches=2).passed(NAME)

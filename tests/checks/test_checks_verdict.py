@@ -1,0 +1,120 @@
+"""Severity, folding and allowances, and what the report says about the runs as a whole."""
+
+import pytest
+from simulator import Outcome, Pipeline, checked, judged, run, trace
+
+from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.statements import Fact, Passed, Unchecked, listed
+from repro_loader.scenario.options import Options
+from repro_loader.trace import events
+
+
+def decided(*statements, **options):
+    return Outcome(statements, Options(**options))
+
+
+def fact(name, circumstance="", workers=0, **scenario):
+    return Fact(name, "", [trace([events.Loader(workers=workers)], run(**scenario))], circumstance=circumstance)
+
+
+def test_one_cause_gives_one_finding_from_its_smallest_run():
+    result = decided(fact("shard-overlap", ranks=3), fact("shard-overlap", ranks=2), fact("wrong-length"))
+    assert result.only("shard-overlap").runs[0].scenario == run(2)
+    assert result.verdict.checks["shard-overlap"] == ("failed", "")
+    assert result.verdict.checks["wrong-length"] == ("failed", "a consequence of shard-overlap")
+    assert result.shown_by == {run(1), run(2), run(3)}
+
+
+def test_a_run_that_was_only_compared_does_not_show_the_finding():
+    faulty, reference, another = (trace([], run(ranks)) for ranks in (2, 1, 3))
+    assert decided(Fact("leak", "", [faulty, reference], also=[another])).shown_by == {run(2), run(3)}
+
+
+def test_the_gravest_fact_speaks_for_a_finding_and_errors_come_first():
+    result = decided(fact("seed-ignored"), fact("leak", "needs-same-seeding"), fact("leak", ranks=2))
+    assert list(result.found.items()) == [("leak", "error"), ("seed-ignored", "warning")]
+    assert result.verdict.findings[0].remark == ""
+    assert "seeded alike" in decided(fact("leak", "needs-same-seeding")).verdict.findings[0].remark
+
+
+def test_an_error_is_folded_neither_into_a_warning_nor_into_an_allowed_finding():
+    assert decided(fact("shard-overlap", "needs-same-seeding"), fact("wrong-length")).found["wrong-length"] == "error"
+    allowed = decided(fact("shard-overlap"), fact("wrong-length"), allow=("shard-overlap",))
+    allowed.only("wrong-length")
+    assert [each.fact.name for each in allowed.verdict.allowed] == ["shard-overlap"]
+    assert allowed.verdict.checks["shard-overlap"] == ("failed", "allowed")
+
+
+@pytest.mark.parametrize(
+    ("cause", "consequence", "where", "folds"),
+    [
+        ("unpicklable", "crash", {"start": "spawn"}, True),
+        ("unpicklable", "crash", {}, False),
+        ("lock-order", "hang", {}, True),
+        ("uneven-ranks", "hang", {}, True),
+        ("uneven-ranks", "hang", {"ranks": 2}, False),
+        ("shared-handle", "crash", {"workers": 2}, True),
+        ("shared-handle", "crash", {}, False),
+        ("cuda-in-worker", "crash", {}, False),
+        ("lock-not-shared", "timing-dependent", {}, True),
+        ("mutated-source", "reused-buffer", {}, True),
+        ("mutated-source", "start-method-dependent", {}, True),
+        ("mutated-source", "timing-dependent", {}, False),
+        ("duplicate-randomness", "repeated-epoch", {}, True),
+        ("shard-overlap", "missing-samples", {"start": "spawn"}, True),
+        ("shard-overlap", "start-method-dependent", {}, True),
+        ("shard-overlap", "start-method-dependent", {"start": "spawn"}, False),
+        ("nondeterministic", "world-size-dependent", {}, True),
+        ("timing-dependent", "start-method-dependent", {"start": "spawn"}, True),
+    ],
+)
+def test_a_consequence_is_folded_only_where_its_cause_explains_it(cause, consequence, where, folds):
+    compared = trace([events.Loader(workers=1)], run(3, start="forkserver"))
+    facts = fact(cause), fact(consequence, **where)
+    for each in facts:
+        each.runs.append(compared)
+    assert set(decided(*facts).found) == ({cause} if folds else {cause, consequence})
+
+
+def test_the_textbook_recipe_is_one_note_unless_strict():
+    facts = fact("worker-count-dependent", "textbook"), fact("duplicate-randomness", "textbook")
+    assert (decided(*facts).found, len(decided(*facts).verdict.notes)) == ({}, 1)
+    decided(*facts, strict=True).only("duplicate-randomness")
+
+
+def test_a_check_that_could_not_look_everywhere_has_not_passed():
+    result = decided(Unchecked("leak", "why"), Passed("leak"), Passed("hang"))
+    assert (result.why_unchecked("leak"), result.why_unchecked("crash")) == ("why", "no scenario ran to its end")
+    assert result.passed("hang")
+
+
+def test_with_no_complete_run_that_is_the_reason_for_every_check():
+    assert judged("locks", trace([events.Hang({})])).why_unchecked("lock-order") == "no scenario ran to its end"
+
+
+def test_the_report_says_that_the_harness_called_set_epoch():
+    assert "The harness called set_epoch" in checked("locks", Pipeline(built={"has_set_epoch": True}), run()).notes
+    assert checked("locks", Pipeline(), run(), run(1, 1, max_batches=2)).notes == ""
+
+
+@pytest.mark.parametrize(("skim", "later"), [(0, "not at all"), (6, "only as whole batches")])
+def test_the_report_says_how_much_of_a_long_epoch_was_read(skim, later):
+    assert (
+        f"first 2 batches, and later ones {later}" in checked("locks", Pipeline(), run(max_batches=2, skim=skim)).notes
+    )
+
+
+def test_a_long_list_is_cut_short():
+    assert (listed("abcdef"), listed("abcdefg")) == ("a, b, c, d, e, f", "a, b, c, d, e, f and 1 more")
+
+
+def test_a_run_is_asked_for_once_whatever_its_length_and_a_failed_one_not_again():
+    evidence = Evidence(Options(), [trace([events.Failure("build", "no")], run(2))])
+    assert [evidence.ask(each) for each in (run(), run(max_batches=3), run(2))] == [None] * 3
+    assert evidence.wanted == [run()]
+
+
+def test_the_reference_is_the_smallest_plain_run_with_the_same_seed():
+    scenarios = run(3, seed=1), run(2, seed=1), run(), run(seed=1, experiment="scout"), run(seed=1, resume=((0, 1),))
+    traces = [trace([], each) for each in scenarios]
+    assert Evidence(Options(), traces).reference(traces[0]) is traces[1]
