@@ -13,6 +13,7 @@ from repro_loader.checks.circumstances import CIRCUMSTANCES
 from repro_loader.investigation.checking import investigate
 from repro_loader.report.catalog import CATALOG
 from repro_loader.report.explain import explain, findings_page
+from repro_loader.report.text import finding_lines
 from repro_loader.scenario.names import FAMILY_OF
 from repro_loader.scenario.options import Options
 
@@ -60,6 +61,21 @@ EFFORT = {
 COMPANIONS = {"lock-overlap": "lock-not-shared", "lock-not-shared": "lock-overlap"}
 
 
+# Which run shows these first is a matter of luck, so `report/test_text.py` keeps their texts.
+RACES = ("timing-dependent", "lock-overlap")
+# The numbers in these change with the run, the machine or the version of torch.
+UNSTEADY = {"crash", "hang", "nondeterministic", "cuda-in-worker", "shared-handle", "leak", "memory-per-worker"}
+UNSTEADY |= {"lock-not-shared", "lock-order", "duplicate-randomness"}
+
+
+def steady_text(finding):
+    text = re.sub(r"rl1\.\S+", "TOKEN", re.sub(r"\S*repro_loader/examples/", "", str(finding)))
+    text = re.sub(
+        r"(AttributeError|\S*PicklingError): Can't .*", "THE ERROR OF PICKLE", text
+    )  # each Python has its own
+    return re.sub(r"-?\d[\d.]*(e-\d+)?", "N", text) if finding.name in UNSTEADY else text
+
+
 def check_example(name, function, **options):
     module = import_module(f"repro_loader.examples.{name.replace('-', '_')}")
     options = {"profile": "quick", **EFFORT.get(name, {}), **getattr(module, "OPTIONS", {}), **options}
@@ -67,13 +83,16 @@ def check_example(name, function, **options):
 
 
 @pytest.mark.parametrize("name", FAMILY_OF)
-def test_broken_example_trips_its_finding(name):
+def test_broken_example_trips_its_finding(name, snapshot):
     report = check_example(name, "broken", timeout=3 if name == "hang" else None)
     findings = [finding for finding in report.findings if finding.name != COMPANIONS.get(name)]
     assert [finding.name for finding in findings] == [name], str(report)
     message, witness = EXPECTED[name]
     assert re.search(message, findings[0].message)
     assert re.search(witness, "\n".join([*findings[0].witness, findings[0].location]))
+    assert len(list(finding_lines(findings[0], width=100))) <= 15
+    if name not in RACES:
+        assert steady_text(findings[0]) == snapshot
 
 
 @pytest.mark.parametrize("name", FAMILY_OF)

@@ -1,4 +1,4 @@
-"""Run each of the four assertions on a broken pipeline and on its fixed twin."""
+"""Run each of the four assertions on a broken pipeline and on its fixed twin: run_demo.py [PROFILE]"""
 
 import sys
 import textwrap
@@ -15,13 +15,13 @@ STORIES = [
 ]
 
 
-def main():
+def main(profile="standard"):
     surprises = 0
     for assertion, name, story in STORIES:
         print(f"\n=== {assertion.__name__}: {story} ===", flush=True)
         for twin in ("broken", "fixed"):
             try:
-                report = assertion(f"{PIPELINES}:{name}_{twin}")
+                report = assertion(f"{PIPELINES}:{name}_{twin}", profile=profile)
             except repro_loader.CheckFailed as failure:
                 report = failure.report
             surprises += report.ok != (twin == "fixed")
@@ -35,4 +35,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*sys.argv[1:]))

@@ -111,11 +111,7 @@ def _failure(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
         and re.search(r"pickle\.load\(from_parent\)", trace.output)
     )
     if failure.kind == "pickling" or stillborn:
-        error = (
-            [line for line in trace.output.splitlines() if re.match(r"[\w.]+(Error|Exception)", line)][-1:]
-            if stillborn
-            else []
-        )
+        error = _last_printed_error(trace) if stillborn else []
         message = f"Workers cannot start under {trace.scenario.start}."
         yield Fact("unpicklable", message, [trace], error or [failure.error], failure.site)
         return
@@ -125,6 +121,10 @@ def _failure(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
     unknown = trace.built.kind == "script" or (failure.kind == "died" and failure.phase == "iterate")
     doing = "" if unknown else f" {_DOING[failure.phase]}"
     yield Fact("crash", f"{who} failed{doing}: {failure.error}", [trace], _hints(trace) + lines, failure.site)
+
+
+def _last_printed_error(trace: Trace) -> list[str]:
+    return [line for line in trace.output.splitlines() if re.match(r"[\w.]+(Error|Exception)", line)][-1:]
 
 
 def _hints(trace: Trace) -> list[str]:
@@ -139,10 +139,12 @@ def _hang(evidence: Evidence, trace: Trace) -> Statements:
         )
         return
     alike: dict[str, list[str]] = {}
-    for who, stack in trace.of(Hang)[0].stacks.items():
-        alike.setdefault(re.sub(r"(?m)^(Current t|T)hread .*\n", "", stack), []).append(who)
-    if len(alike) > 1:  # the leader only waits for the ranks
-        alike = {stack: holders for stack, holders in alike.items() if not holders[0].startswith("the leader")}
+    stacks = trace.of(Hang)[0].stacks
+    for who, stack in stacks.items():
+        if len(stacks) == 1 or not who.startswith("the leader"):  # once there are ranks, it only waits for them
+            alike.setdefault(re.sub(r"(?m)^(Current t|T)hread .*\n", "", stack), []).append(who)
     witness = [line for stack, holders in alike.items() for line in (f"{', '.join(holders)}:", *stack.splitlines())]
     message = f"No process made progress for {evidence.options.timeout:g} s. Each stood here, innermost call first:"
+    # A batch that a worker cannot send is only printed about, and its rank waits for ever.
+    witness += [f"the last error that was printed: {line}" for line in _last_printed_error(trace)]
     yield Fact("hang", message, [trace], _hints(trace) + witness)

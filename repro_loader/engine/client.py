@@ -23,6 +23,7 @@ from repro_loader.trace.events import Library
 # `-c` puts the current directory on the path, where a file of the user's could shadow one of ours.
 _START = "import sys; sys.path[0:1] = []; sys.path.append({!r}); from repro_loader.engine.server import main; main()"
 _STOP_SECONDS = 10
+_LONGEST_TEMPORARY_PATH = 56  # bytes; a socket's path has at most 103, and ours add up to 47
 
 _servers: weakref.WeakSet[Server] = weakref.WeakSet()
 _idle: list[Server] = []
@@ -37,11 +38,17 @@ def _handing_down(handle: int) -> dict[str, Any]:
     return {"pass_fds": [handle], "start_new_session": True}
 
 
+def _room_for_sockets() -> str:
+    """Workers hand over their tensors through sockets in the scratch folder, and hang if a path is too long."""
+    usual = tempfile.gettempdir()
+    return "/tmp" if os.name == "posix" and len(os.fsencode(usual)) > _LONGEST_TEMPORARY_PATH else usual
+
+
 class Server:
     def __init__(self, hash_seed: int) -> None:
         self.hash_seed = hash_seed
         try:
-            self.scratch = Path(tempfile.mkdtemp(prefix="repro-loader-"))
+            self.scratch = Path(tempfile.mkdtemp(prefix="repro-loader-", dir=_room_for_sockets()))
         except OSError as error:
             raise HarnessError(f"no scratch folder can be made; free some space or set TMPDIR ({error})") from None
         self._used = self._preparing = False

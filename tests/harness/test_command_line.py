@@ -34,7 +34,8 @@ def project(tmp_path, monkeypatch):
 
 
 def test_a_finding_gives_status_1_a_json_report_and_a_token_that_replays(project, capsys):
-    assert main(["check", "queue.py:broken", *QUICK, "--seed=3", "--json", "out.json"]) == 1
+    assert main(["check", "queue.py:broken", *QUICK, "--seed=3", "--json", "out.json", "--html=new/a.html"]) == 1
+    assert "shard-overlap" in Path("new/a.html").read_text("utf-8")
     report = json.loads(Path("out.json").read_text())
     (finding,) = report["findings"]
     assert (report["format"], report["ok"]) == (1, False)
@@ -44,6 +45,7 @@ def test_a_finding_gives_status_1_a_json_report_and_a_token_that_replays(project
         "checks"
     ]
     assert all({"ranks", "workers", "start", "seed", "epochs", "seconds"} <= run.keys() for run in report["runs"])
+    assert {run["ranks"] for run in report["runs"] if run["findings"] == ["shard-overlap"]} == {2}
     assert f"repro-loader replay {finding['replay']}" in capsys.readouterr().out
     assert main(["replay", finding["replay"]]) == 1
     assert finding["message"] in capsys.readouterr().out
@@ -72,7 +74,10 @@ def test_users_text_cannot_drive_the_terminal(project, capsys):
         (["check", "queue.py"], "expected FILE.py:FUNCTION"),
         (["check", "queue.py:fixd"], "did you mean 'fixed'"),
         (["check", "queue.py:fixed", "--ranks", "two"], "ranks: expected a whole number"),
-        (["check", "queue.py:fixed", "--json", "absent/out.json"], "cannot write"),
+        (["check", "queue.py:fixed", "--json", "queue.py/out.json"], "queue.py is not a folder"),
+        (["check", "queue.py:fixed", "--html", "."], "it is a folder"),
+        (["check", "queue.py:fixed", "--html", "out", "--json", "./out"], "the same file"),
+        (["run", "--html", "queue.py", "other.py"], "would overwrite a Python file"),
         (["check", "queue.py:fixed", "--rank=2"], "unrecognized"),
         (["replay", "rl1.abc"], "damaged"),
         (["run", "absent.py"], "there is no script"),
@@ -87,7 +92,7 @@ def test_misuse_gives_status_2_and_one_line(project, capsys, arguments, message)
 
 def test_the_demo_catches_all_four_bugs():
     demo = Path(__file__).parents[2] / "examples" / "demo" / "run_demo.py"
-    output = subprocess.check_output([sys.executable, demo], text=True)
+    output = subprocess.check_output([sys.executable, demo, "quick"], text=True)
     for name in ("nondeterministic", "lock-overlap", "shard-overlap", "wrong-pin-device"):
         assert f"error {name}" in output
     assert output.count(": passes") == 4

@@ -1,12 +1,15 @@
-"""Whatever the user's code does, there is a finding and nothing is left running."""
+"""Whatever the user's code does, and wherever, there is the right verdict and nothing is left behind."""
 
-import ctypes
+import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
-from multiprocessing.shared_memory import SharedMemory
+import time
 from pathlib import Path
 
 import psutil
@@ -14,71 +17,121 @@ import pytest
 import torch.distributed as dist
 from harness_parts import Rows, found, judge, sharded
 
-from repro_loader import record
+from repro_loader import Scenario, record
+from repro_loader.investigation.checking import investigate
+from repro_loader.scenario.options import Options
 
-
-class Unpicklable(Exception):
-    def __init__(self, first, second):
-        super().__init__(threading.Lock())
-
-
-def throw(error):
-    raise error
-
-
-class Faulty(Rows):
-    def __init__(self, fault):
-        super().__init__()
-        self.fault = fault
-
-    def __getitem__(self, index):
-        return self.fault() if index == 5 else index
-
-
-FAULTS = {
-    "exception": (lambda: 1 / 0, "ZeroDivisionError"),
-    "unpicklable exception": (lambda: throw(Unpicklable(1, 2)), "Unpicklable"),
-    "sys.exit": (lambda: sys.exit(3), "SystemExit|exited unexpectedly"),
-    "os._exit": (lambda: os._exit(3), "status 3|exited unexpectedly"),
-    "segfault": (lambda: ctypes.string_at(0), "SIGSEGV|Segmentation fault|exited unexpectedly"),
-    "killed": (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL|Killed|exited unexpectedly"),
-    "stdin": (input, "EOFError|closed file"),
+HERE = Path(__file__).parent
+PLACES = ["import", "build", "fetch", "collate", "exit"]
+CRASHES = {
+    "unpicklable exception": "Unpicklable",
+    "sys.exit": "SystemExit|exited unexpectedly",
+    "os._exit": "status 3|exited unexpectedly|exit code 3",
+    "segfault": "SIGSEGV|Segmentation fault|exited unexpectedly",
+    "killed": "SIGKILL|Killed|exited unexpectedly",
+    "stdin": "EOFError|closed file",
 }
+HANGS = {"endless loop": "spin", "deadlock": "deadlock", "skipped collective": "strike", "ignoring SIGTERM": "ignore"}
+HARMLESS = ["children and threads", "100 MB of output", "chdir"]
+# Python prints an exception from an exit handler and exits as usual. There, a collective fails as the other rank ends.
+EXCEPTIONS = ["unpicklable exception", "sys.exit", "stdin", "skipped collective"]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize(("fault", "words"), FAULTS.values(), ids=FAULTS)
-def test_a_fault_in_a_fetch_is_a_crash(fault, words, workers):
-    report = judge(lambda env: sharded(Faulty(fault), env), ranks=1, workers=workers)
-    assert found(report) == {"crash": "error"}
-    assert any(word in report.findings[0].message for word in words.split("|"))
+@pytest.fixture
+def scratch():
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:  # `tmp_path` is too long to hold sockets
+        yield Path(name)
+
+
+def leftovers(taken):
+    entries = [line.split(" ", 1) for line in taken.read_text().splitlines()]
+    assert len(entries) >= 4
+    return [name for kind, name in entries if (is_running(int(name)) if kind == "process" else os.path.exists(name))]
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("fault", [*CRASHES, *HANGS, *HARMLESS])
+def test_a_fault_is_contained(fault, place, tmp_path, monkeypatch):
+    for name, value in {"PLACE": place, "FAULT": fault, "TAKEN": tmp_path / "taken"}.items():
+        monkeypatch.setenv(name, str(value))
+    harmless = fault in HARMLESS or (place == "exit" and fault in EXCEPTIONS)
+    collective = fault == "skipped collective"
+    # A fetch fails in a worker and a collation in the rank, so that both kinds of process meet each fault.
+    scenario = Scenario(ranks=1 + collective, workers=int(place == "fetch" and not collective), epochs=1)
+    options = Options(timeout=1.5 if fault in HANGS and not harmless else 60)
+    report = investigate(f"{HERE / 'faults.py'}:build", options, [], [scenario])
+    if harmless:
+        assert (found(report), report.traces[0].completed) == ({}, True), str(report)
+    elif fault in CRASHES:
+        assert found(report) == {"crash": "error"}, str(report)
+        assert re.search(CRASHES[fault], report.findings[0].message)
+    else:
+        assert found(report) == {"hang": "error"}, str(report)
+        assert f"in {HANGS[fault]}" in "\n".join(report.findings[0].witness)
+    assert leftovers(tmp_path / "taken") == []
+    assert record(range(4), epochs=1).completed
+
+
+def test_a_full_temporary_folder_or_shared_memory_is_named(tmp_path, scratch):
+    alone = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*alone, "mount", "-t", "tmpfs", "none", tmp_path]).returncode:
+        pytest.skip("needs a mount namespace, for a small disk")
+    variables = {**os.environ, "TMPDIR": str(scratch), "TAKEN": str(tmp_path / "taken")}
+    lines = subprocess.check_output([*alone, sys.executable, HERE / "full_disks.py"], env=variables).splitlines()
+    assert len(lines) == 2 * len(PLACES)
+    for fault, place, outcome, afterwards, segments in map(json.loads, lines):
+        expected = "/dev/shm is full" if "shared" in fault else "temporary folder .* is full"
+        assert re.search("completed|" * (place == "exit") + expected, outcome), (fault, place, outcome)
+        assert (afterwards, segments) == ("completed", [])
+
+
+def test_a_long_temporary_path_does_not_stall_the_workers(tmp_path, monkeypatch):
+    (long := tmp_path / ("x" * 100)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(long))
+    assert record(Rows(), scenario=Scenario(workers=1, epochs=1, hash_seed=3)).completed  # on a new server
+
+
+def test_a_batch_that_cannot_be_sent_is_named_as_the_cause_of_its_hang():
+    report = judge(
+        lambda env: sharded(Rows(), env, collate_fn=lambda _: threading.Lock()), ranks=1, workers=1, timeout=2
+    )
+    assert "printed: TypeError: cannot pickle '_thread.lock' object" in str(report.findings[0])
+
+
+def test_code_that_signals_its_process_group_reaches_its_own_run_alone():
+    def build(env):
+        assert os.getpgrp() == os.getppid()  # the run's leader, so that the signal can reach nothing else
+        os.killpg(os.getpgrp(), signal.SIGKILL)
+
+    assert "SIGKILL" in judge(build, ranks=1, workers=0).findings[0].message
+    assert record(range(4), epochs=1).completed
+
+
+def test_a_process_that_the_harness_did_not_start_is_left_alone():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
+        assert found(judge(lambda env: os._exit(1), ranks=1, workers=0)) == {"crash": "error"}
+        assert bystander.poll() is None
+
+
+class Unlabelled(Rows):
+    def __getitem__(self, index):
+        return super().__getitem__(index)["label"]
 
 
 def test_a_crash_shows_the_users_frames_and_none_of_ours():
-    finding = judge(lambda env: sharded(Faulty(lambda: {}["label"]), env), ranks=2, workers=2).findings[0]
+    finding = judge(lambda env: sharded(Unlabelled(), env), ranks=2, workers=2).findings[0]
     traceback = "\n".join(finding.witness)
     assert "KeyError: 'label'" in finding.message
     assert finding.location.startswith(__file__)
     assert "in __getitem__" in traceback
     assert "repro_loader" not in traceback.replace(__file__, "")
-
-
-def test_a_hang_gives_stacks_and_leaves_nothing_behind(tmp_path):
-    def stuck():
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        # A grandchild in a session of its own, whose parent is gone.
-        start = "import subprocess as s; print(s.Popen(['sleep', '600'], start_new_session=True, stdout=s.DEVNULL).pid)"
-        orphan = int(subprocess.check_output([sys.executable, "-c", start]))
-        (tmp_path / "left").write_text(f"{os.getpid()} {orphan} {SharedMemory(create=True, size=8).name}")
-        threading.Event().wait()
-
-    report = judge(lambda env: sharded(Faulty(stuck), env), ranks=1, workers=1, timeout=3)
-    assert found(report) == {"hang": "error"}
-    assert "in stuck" in "\n".join(report.findings[0].witness)
-    *pids, segment = (tmp_path / "left").read_text().split()
-    assert not any(psutil.pid_exists(int(pid)) for pid in pids)
-    assert not Path("/dev/shm", segment).exists()
-    assert record(Rows()).completed
 
 
 def test_ranks_that_run_out_of_batches_are_named_as_the_cause_of_a_hang():
@@ -91,28 +144,43 @@ def test_ranks_that_run_out_of_batches_are_named_as_the_cause_of_a_hang():
     assert found(judge(loop, "coverage", ranks=2, workers=0, epochs=1, timeout=3)) == {"uneven-ranks": "error"}
 
 
-HOST = """
-import os, threading, repro_loader
+def test_a_batch_that_outlasts_the_timeout_is_no_hang_while_its_samples_come():
+    class Slow(Rows):
+        def __getitem__(self, index):
+            time.sleep(0.25)
+            return index
+
+    assert record(lambda env: sharded(Slow(12), env, batch_size=12), epochs=1, timeout=2).completed
+
+
+SUITE = """
+import threading
 
 def build(env):
-    with open({fifo!r}, "w") as out:
-        out.write(str(os.getpid()))
+    import faults
+
+    faults.take_resources()
+    with open("fifo", "w") as fifo:
+        fifo.write("stuck")
     threading.Event().wait()
 
-repro_loader.check(build, profile="quick")
+def test_stuck(repro):
+    repro.check(build)
 """
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_nothing_outlives_the_host(ending, tmp_path):
-    os.mkfifo(fifo := tmp_path / "fifo")
-    (scratch := tmp_path / "scratch").mkdir()
-    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n" + HOST.format(fifo=str(fifo))
-    with subprocess.Popen([sys.executable, "-c", code], env={**os.environ, "TMPDIR": str(scratch)}) as host:
-        rank = psutil.Process(int(fifo.read_text()))
+def test_nothing_outlives_pytest(ending, tmp_path, scratch):
+    os.mkfifo(tmp_path / "fifo")
+    (tmp_path / "test_stuck.py").write_text(SUITE)
+    shutil.copy(HERE / "faults.py", tmp_path)
+    variables = {**os.environ, "TMPDIR": str(scratch), "TAKEN": str(tmp_path / "taken")}
+    # A shell starts its background jobs with Ctrl-C ignored.
+    code = "import pytest, signal; signal.signal(signal.SIGINT, signal.default_int_handler); pytest.main()"
+    with subprocess.Popen([sys.executable, "-c", code], env=variables, cwd=tmp_path) as host:
+        assert (tmp_path / "fifo").read_text() == "stuck"
         family = psutil.Process(host.pid).children(recursive=True)
         host.send_signal(ending)
-    assert rank in family
     _, alive = psutil.wait_procs(family, timeout=30)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
-    assert list(scratch.iterdir()) == []
+    assert [process for process in alive if is_running(process.pid)] == []
+    assert (leftovers(tmp_path / "taken"), list(scratch.iterdir())) == ([], [])

@@ -68,11 +68,13 @@ def featured(traces: Sequence[Trace], behind_findings: Sequence[Trace | None]) -
     whole = [trace for trace in traces if trace.completed and not (trace.scenario.experiment or trace.scenario.resume)]
     delayed = [trace for trace in whole if trace.scenario.delays]
     undisturbed = [trace for trace in whole if not trace.scenario.is_only_compared]
-    chosen = [trace for trace in behind_findings if trace in traces]
-    if not any(trace and trace.scenario.delays for trace in chosen):
-        chosen.append(max(delayed, key=lambda trace: (trace.scenario.readers, -trace.seconds), default=None))
-    chosen.append(max(undisturbed, key=lambda trace: (trace.scenario.sweep, trace.scenario.readers), default=None))
-    return [trace for trace in dict.fromkeys(chosen) if trace][:_MOST_FEATURED]
+    # The table of devices shows all there is to see in a run that was made for it.
+    chosen = [trace for trace in behind_findings if trace and trace.scenario.experiment != "devices"]
+    chosen = [trace for trace in chosen if trace in traces]
+    if not any(trace.scenario.delays for trace in chosen):
+        chosen += sorted(delayed, key=lambda trace: (-trace.scenario.readers, trace.scenario.delays))[:1]
+    chosen += sorted(undisturbed, key=lambda trace: (not trace.scenario.sweep, -trace.scenario.readers))[:1]
+    return list(dict.fromkeys(chosen))[:_MOST_FEATURED]
 
 
 def run_with_devices(traces: Sequence[Trace]) -> Trace | None:

@@ -17,7 +17,6 @@ from repro_loader.trace.trace import Trace
 _MOST_LANES = 64
 _MOST_SINGLE_MARKS = 1500  # beyond this, marks that nearly touch are drawn as one
 _COLUMNS = 4000  # for all lanes together, which bounds the number of merged marks
-_LISTED_OVERLAPS = 3
 _KINDS = ("fetch", "batch", "delay", "section", "overlap")
 
 
@@ -50,7 +49,7 @@ class Timeline:
     lanes: list[Lane]
     ticks: list[tuple[float, str]]
     kinds: list[str]
-    overlaps: list[str]
+    first_overlap: str
     overlap_count: int
     hidden_lanes: int
 
@@ -78,12 +77,12 @@ def timeline_of(trace: Trace) -> Timeline | None:
         starts = [start for start in trace.of(EpochStart) if start.rank == rank and worker is None][:20]
         epochs = [(100 * max(0, start.time - zero) / length, start.epoch) for start in starts]
         lanes.append(Lane(reader_name(rank, worker), _marks(own, zero, length, gap), epochs, _counts(own)))
-    described = [
+    first = "".join(
         f"{one.who} and {other.who} are both inside {one.name} at {(other.entered - zeros[other.rank]) / 1e6:.2f} ms"
-        for one, other in overlaps[:_LISTED_OVERLAPS]
-    ]
+        for one, other in overlaps[:1]
+    )
     kinds = [kind for kind in _KINDS if any(span.kind == kind for span in spans)]
-    return Timeline(lanes, _ticks(length), kinds, described, len(overlaps), len(readers) - len(shown))
+    return Timeline(lanes, _ticks(length), kinds, first, len(overlaps), len(readers) - len(shown))
 
 
 def _spans(trace: Trace) -> Iterator[_Span]:

@@ -1,0 +1,103 @@
+"""Epochs that are too long to record sample by sample."""
+
+import itertools
+import os
+
+import pytest
+import torch
+from harness_parts import Rows, Stream, check_named, found, judge, sharded
+from torch.utils.data import DataLoader, DistributedSampler, random_split
+
+from repro_loader import CheckFailed, assert_disjoint
+
+SIZE = 200_000
+
+
+class Counting(Rows):
+    """Appends a byte to a file for each sample that is loaded."""
+
+    def __init__(self, length, tally):
+        self.length, self.tally = length, tally
+
+    def __getitem__(self, index):
+        with open(self.tally, "ab") as file:
+            file.write(b".")
+        return index
+
+
+def test_coverage_of_a_large_dataset_is_checked_in_full_without_loading_it(tmp_path):
+    report = judge(lambda env: sharded(Counting(SIZE, tmp_path / "tally"), env, 8), "coverage", workers=0)
+    assert (found(report), check_named(report, "missing-samples").status) == ({}, "passed")
+    assert any("indices requested, contents not checked" in note for note in report.notes)
+    assert os.path.getsize(tmp_path / "tally") < SIZE / 10
+
+
+class Slipping(DistributedSampler):
+    """Right for the first nine tenths of the epoch."""
+
+    def __iter__(self):
+        indices = list(super().__iter__())
+        cut = len(indices) * 9 // 10
+        return iter(indices[:cut] + [index - self.rank for index in indices[cut:]])
+
+
+def test_a_fault_far_beyond_the_loaded_prefix_is_found():
+    def build(env):
+        return DataLoader(range(SIZE), 8, sampler=Slipping(range(SIZE), shuffle=False))
+
+    (finding,) = judge(build, "coverage", workers=0).findings
+    assert (finding.name, finding.scenario.ranks) == ("shard-overlap", 2)
+    assert finding.message == "Epoch 0 has 10000 repeats and misses 10000 of 200000 samples."
+    assert finding.witness[0] == "sample 180000 came from rank 0, rank 1"
+
+
+def test_uneven_ranks_and_a_wrong_length_show_in_the_indices():
+    class Overstated(DistributedSampler):
+        def __len__(self):
+            return super().__len__() + 8
+
+    uneven = judge(
+        lambda env: DataLoader(range(SIZE + 1), 1, sampler=range(env.rank, SIZE + 1, env.world_size)),
+        "coverage",
+        workers=0,
+    )
+    assert found(uneven) == {"uneven-ranks": "error"}
+    overstated = judge(lambda env: DataLoader(range(SIZE), 8, sampler=Overstated(range(SIZE))), "coverage", workers=0)
+    assert found(overstated) == {"wrong-length": "error"}
+
+
+@pytest.mark.parametrize(("split", "expected"), [(True, {}), (False, {"shard-overlap": "error"})])
+def test_a_long_stream_is_read_to_its_end(split, expected):
+    def build(env):
+        stream = Stream(lambda worker, team: range(worker, 12_000, team) if split else range(12_000))
+        return DataLoader(stream, 100, num_workers=env.num_workers)
+
+    report = judge(build, "coverage", ranks=1)
+    assert (found(report), check_named(report, "missing-samples").status) == (expected, "passed")
+
+
+def test_an_endless_stream_of_new_samples_says_what_was_not_checked():
+    report = judge(lambda env: DataLoader(Stream(lambda *_: itertools.count()), 4), "coverage", ranks=1, workers=0)
+    assert (found(report), check_named(report, "missing-samples").status) == ({}, "not-checked")
+
+
+def test_noise_that_begins_late_shows_as_far_as_max_batches_reaches():
+    class LateNoise(Rows):
+        def __getitem__(self, index):
+            return os.urandom(4) if index == 9000 else b""
+
+    options = {"ranks": 1, "workers": 0, "delays": "off"}
+    assert found(judge(DataLoader(LateNoise(SIZE), 100), "determinism", **options)) == {}
+    late = judge(DataLoader(LateNoise(SIZE), 100), "determinism", **options, max_batches=100)
+    assert (found(late), late.findings[0].witness[0]) == ({"nondeterministic": "error"}, "rank 0, epoch 0, batch 90")
+
+
+def test_large_splits_are_compared_by_their_indices():
+    def part(number, seed):
+        halves = random_split(range(SIZE), [0.9, 0.1], torch.Generator().manual_seed(seed))
+        return DataLoader(halves[number], 8)
+
+    options = {"profile": "quick", "ranks": 1, "workers": 0}
+    assert assert_disjoint(lambda: part(0, 1), lambda: part(1, 1), **options).ok
+    with pytest.raises(CheckFailed, match=r"have 1\d{4} samples in common"):
+        assert_disjoint(lambda: part(0, 1), lambda: part(1, 2), **options)

@@ -1,0 +1,141 @@
+"""A report in a terminal and in a pipe. The text of each example's finding is in `test_examples_of_findings`."""
+
+import dataclasses
+import io
+import os
+import re
+import sys
+
+import pytest
+
+from repro_loader import Scenario, Trace
+from repro_loader.checks import families
+from repro_loader.checks.evidence import Evidence
+from repro_loader.cli.display import show_report
+from repro_loader.investigation.reporting import make_report
+from repro_loader.report.condensing import condense
+from repro_loader.report.text import finding_lines
+from repro_loader.scenario.names import FAMILIES
+from repro_loader.scenario.options import Options
+from repro_loader.scenario.scenario import Delays
+from repro_loader.scenario.token import Replay
+from repro_loader.trace import events
+
+
+def trace(*happened, **scenario):
+    target = events.Definition("target", "data.py:20 (build)")
+    return Trace(
+        Scenario(workers=2, epochs=1, **scenario), [target, events.EpochStart(0), *happened, events.Finished()]
+    )
+
+
+def report_on(family, *traces):
+    statements = families.judge(Evidence(Options(), traces), [family])
+    return make_report(["data.py:build"], Options(), statements, list(FAMILIES[family]), list(traces), 1.5)
+
+
+def overlap():
+    visits = [
+        events.SectionVisit("tape", at, at + 2_000_000, site="data.py:9", thread="MainThread", worker=n)
+        for n, at in enumerate((1, 9001))
+    ]
+    return report_on("locks", trace(*visits), trace(*visits, delays=Delays("jitter")))
+
+
+def race():
+    def batch(value):
+        return events.Batch(0, value, {"id": value}, {"id": value})
+
+    runs = [trace(batch("[0, 1]"), attempt=attempt) for attempt in (0, 2)]
+    return report_on("determinism", *runs, trace(batch("[2, 3]"), delays=Delays("jitter")))
+
+
+def stack(*frames):
+    return "\n".join(
+        ["Current thread 0x7f (most recent call first):", *(f'  File "data.py", line {n} in f{n}' for n in frames)]
+    )
+
+
+def hang():
+    stacks = {"rank 0 (pid 5)": stack(1), "a worker of rank 0 (pid 6)": stack(2, 3, 4, 5)}
+    return report_on("failures", trace(events.Hang(stacks)))
+
+
+def deep_crash():
+    frames = [f'  File "data.py", line {n}, in step{n}\n    step{n + 1}(row)\n    ^^^^^^^^^^' for n in range(20)]
+    traceback = "\n".join(["Traceback (most recent call last):", *frames, "KeyError: 'label'"])
+    return report_on("failures", trace(events.Failure("iterate", "KeyError: 'label'", traceback, "data.py:19")))
+
+
+@pytest.mark.parametrize("make", [overlap, race, hang, deep_crash])
+def test_whole_report(make, snapshot):
+    assert re.sub(r"rl1\.\S+", "TOKEN", str(make())) == snapshot
+
+
+def test_a_race_is_replayed_with_the_delays_that_force_it():
+    (finding,) = overlap().findings
+    assert finding.scenario.delays is None
+    assert [scenario.delays for scenario in Replay.decode(finding.replay).scenarios] == [None, Delays("jitter")]
+
+
+def test_json_keeps_what_the_terminal_leaves_out():
+    (finding,) = deep_crash().findings
+    assert len(str(finding).splitlines()) <= 15
+    assert "step9" not in str(finding)
+    assert "    step9(row)" in finding.to_json()["witness"]
+
+
+def test_a_witness_is_shortened_only_where_that_saves_lines():
+    assert condense(map(str, range(8))) == list("01234567")
+    assert condense(map(str, range(9)))[2:4] == ["... 2 more lines, which the JSON and HTML reports have", "4"]
+    assert len(condense(["x" * 10_000])[0]) < 500
+
+
+@pytest.mark.parametrize("width", [30, 60, 80])
+def test_a_narrow_terminal_wraps_all_but_the_command(width):
+    (finding,) = overlap().findings
+    *lines, command = finding_lines(finding, width)
+    assert all(len(line) <= width or len(line.split()) == 1 for line in lines)
+    assert " ".join([*lines, command]).split() == str(finding).split()
+    assert command.endswith(finding.replay_command)
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.fixture
+def shown(monkeypatch):
+    def shown(output, report, **variables):
+        with monkeypatch.context() as patch:
+            for name in ("NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE"):
+                patch.delenv(name, raising=False)
+            for name, value in {"TERM": "xterm", "COLUMNS": "70", **variables}.items():
+                patch.setenv(name, value)
+            patch.setattr(sys, "stdout", output)
+            show_report(report)
+        return output
+
+    return shown
+
+
+def test_only_a_terminal_gets_colour_and_wrapping(shown):
+    report = overlap()
+    assert "\x1b[1;31merror lock-overlap" in shown(Terminal(), report).getvalue()
+    plain = shown(Terminal(), report, NO_COLOR="1").getvalue()
+    assert "\x1b" not in plain
+    assert max(len(line) for line in plain.splitlines() if "rl1." not in line) <= 70
+    assert shown(io.StringIO(), report).getvalue() == f"{report}\n"
+
+
+def test_text_that_the_output_cannot_encode_is_escaped(shown):
+    output = shown(io.TextIOWrapper(io.BytesIO(), "ascii"), dataclasses.replace(overlap(), target="données\udcff.py"))
+    assert rb"donn\xe9es\udcff.py" in output.buffer.getvalue()
+
+
+def test_a_reader_that_leaves_early_is_no_error(shown):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as output:
+        assert not shown(output, overlap()).closed
