@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import psutil
 
 MB = 2**20
+PIPELINES = Path(__file__).with_name("_pipelines.py")
 
 
 def interleave(sides: Mapping[str, Callable[[int], float]], rounds: int) -> dict[str, list[float]]:
@@ -18,6 +21,12 @@ def interleave(sides: Mapping[str, Callable[[int], float]], rounds: int) -> dict
         for name in names[first:] + names[:first]:
             results[name].append(sides[name](number))
     return results
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
 
 
 def against(value: float, limit: float, unit: str = "") -> str:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 
 from repro_loader import check, fuzz
 
-PIPELINES = Path(__file__).with_name("_pipelines.py")
+from ._measure import PIPELINES
 
 
 def main() -> None:

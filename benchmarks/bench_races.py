@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from repro_loader.investigation.checking import investigate
 from repro_loader.investigation.replaying import replay
 from repro_loader.scenario.names import FAMILY_OF
 from repro_loader.scenario.options import Options
 
-PIPELINES = Path(__file__).with_name("_pipelines.py")
+from ._measure import PIPELINES
+
 SEEDS = range(20)
 RACES = {"delivered_as_ready": "timing-dependent", "shared_counter": "timing-dependent", "missing_lock": "lock-overlap"}
 
