@@ -21,7 +21,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import pytest
@@ -98,11 +98,13 @@ def mutants_in(parent: Any, function: ast.FunctionDef | None = None, lines: rang
         yield from mutants_in(node, inside, around)
 
 
-def mutated_source(source: str, mutant: Mutant) -> bytes:
-    node, lines = mutant.node, source.encode().splitlines(keepends=True)  # columns count bytes
-    before = b"".join(lines[: node.lineno - 1]) + lines[node.lineno - 1][: node.col_offset]
-    after = lines[node.end_lineno - 1][node.end_col_offset :] + b"".join(lines[node.end_lineno :])
-    return before + (f"({mutant.replacement})" if isinstance(node, ast.expr) else mutant.replacement).encode() + after
+def mutated_code(source: str, tree: ast.Module, mutant: Mutant) -> CodeType:
+    """Compile a fresh parse of `source`, with the counterpart of the mutant's node in `tree` replaced."""
+    fresh, parsed = ast.parse(source), ast.parse(mutant.replacement).body[0]
+    old = next(twin for node, twin in zip(ast.walk(tree), ast.walk(fresh), strict=True) if node is mutant.node)
+    new, swapper = parsed.value if isinstance(old, ast.expr) else parsed, ast.NodeTransformer()
+    swapper.visit = lambda node: new if node is old else swapper.generic_visit(node)
+    return compile(swapper.visit(fresh), "<mutant>", "exec", dont_inherit=True)
 
 
 def silenced(statement: Any) -> Any:
@@ -111,12 +113,12 @@ def silenced(statement: Any) -> Any:
     return statement
 
 
-def install(module: ModuleType, source: bytes | str) -> None:
-    """Run `source` as the module, and redirect the names that the checks and the tests have imported from it."""
+def install(module: ModuleType, code: CodeType | str) -> None:
+    """Run `code` as the module, and redirect the names that the checks and the tests have imported from it."""
     families, verdict = (sys.modules[f"repro_loader.checks.{name}"] for name in ("families", "verdict"))
     old = {name: value for name, value in vars(module).items() if not name.startswith("__")}
     vars(module)["_silenced"] = silenced
-    exec(compile(source, module.__file__, "exec"), vars(module))
+    exec(code, vars(module))
     for other in list(sys.modules.values()):
         if str(vars(other).get("__file__")).startswith((str(CHECKS), str(TESTS))):
             vars(other).update({name: vars(module)[name] for name in old if vars(other).get(name, old) is old[name]})
@@ -126,12 +128,12 @@ def install(module: ModuleType, source: bytes | str) -> None:
     verdict.decide = lambda said, *rest: decide([each for each in said if type(each).__name__ != "Silenced"], *rest)
 
 
-def survives(module: ModuleType, source: bytes | str, tests: list[Test]) -> bool:
+def survives(module: ModuleType, code: CodeType | str, tests: list[Test]) -> bool:
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
     try:
         signal.alarm(SECONDS_FOR_A_TEST)
-        install(module, source)
+        install(module, code)
         for test in tests:
             signal.alarm(SECONDS_FOR_A_TEST)
             test.call()
@@ -150,6 +152,8 @@ def lines_reached(call: Callable[[], object]) -> set[tuple[str, int]]:
     sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.startswith(folder) else None)
     try:
         call()
+    except Exception:
+        sys.exit("A test fails with no mutation; run pytest on tests/checks first.")
     finally:
         sys.settrace(None)
     return reached
@@ -171,11 +175,10 @@ def try_module(name: str, tests: list[Test]) -> Counter[tuple[str, bool]]:
     tests = sorted(tests, key=lambda test: (name not in test.file, len(test.reached)))
     if not survives(module, source, [test for test in tests if module.__file__ in dict(test.reached)]):
         sys.exit(f"The tests fail on {name} with no mutation, so a kill would prove nothing.")
-    for mutant in mutants_in(ast.parse(source)):
+    for mutant in mutants_in(tree := ast.parse(source)):
         lines = {(module.__file__, line) for line in mutant.lines or ()}
-        text = mutated_source(source, mutant)
-        ast.parse(text)  # a syntax error must not count as a kill
-        survived = survives(module, text, [test for test in tests if not lines or lines & test.reached])
+        code = mutated_code(source, tree, mutant)  # here, so that a syntax error cannot count as a kill
+        survived = survives(module, code, [test for test in tests if not lines or lines & test.reached])
         counts[mutant.tier, survived] += 1
         if survived:
             change = f"{ast.unparse(mutant.node)[:70]}  ->  {mutant.replacement[:70]}"

@@ -4,7 +4,7 @@ import pytest
 from simulator import Noise, Pipeline, by_rank, run
 
 from repro_loader.checks import compare
-from repro_loader.trace.events import Sample
+from repro_loader.trace.events import Fetch, Sample
 
 LABELS = ("a", "b")
 LAST_DIFFERS = Pipeline(fields=lambda at, value: {"id": value, "x": value == 11})
@@ -91,3 +91,29 @@ def test_nameless_random_samples_differ_if_most_of_a_whole_epoch_is_new(changed,
     pipeline.share = lambda at, values: [0 if value < changed else 99 for value in values]
     runs = [pipeline.run(run(1, workers, max_batches=length)) for workers in (0, 1)]
     assert compare.content_difference(*runs, LABELS) == witness
+
+
+def test_a_witness_prefers_a_sample_whose_values_can_be_shown():
+    pipeline = Pipeline(stream=True, fields=lambda at, value: {"id": value, "x": at.ranks})
+    runs = [pipeline.run(run(ranks)) for ranks in (1, 2)]
+    for fetch in runs[0].of(Fetch):
+        fetch.samples = [
+            each._replace(shown={"id": "four"} if each.fields["id"] == "4" else {}) for each in fetch.samples
+        ]
+    assert compare.content_difference(*runs, LABELS)[0] == "epoch 0, the sample with id four, field 'x'"
+
+
+def test_neither_a_batchs_digest_nor_an_index_into_another_dataset_names_samples():
+    table = {compare.INDEX: [0, 1], compare.BATCH: ["b"], "only here": [0, 1], "id": ["a", "b"]}
+    other = {name: values for name, values in table.items() if name != "only here"}
+    assert (compare.id_column(table, other), compare.id_column(table, other, by_index=False)) == (compare.INDEX, "id")
+
+
+def test_skimmed_batches_are_not_compared_out_of_step():
+    runs = [Pipeline().run(run(max_batches=recorded, skim=6)) for recorded in (2, 3)]
+    assert compare.batch_difference(*runs) is None
+
+
+def test_no_worker_is_blamed_for_a_batch_that_a_wrapper_changed():
+    wrapped = Pipeline(volume=lambda at: 1)
+    assert "worker" not in difference(wrapped, Pipeline(), run(1, 2))[0]

@@ -279,7 +279,96 @@ def test_a_loop_that_ran_no_epoch_is_no_reference():
     assert result.why_unchecked(*NAMES) == "the loop ran no epoch"
 
 
+@pytest.mark.parametrize(("share", "single"), [(9, True), (8, False)])
+def test_opaque_ranks_with_three_quarters_of_the_volume_each_have_everything(share, single):
+    result = coverage(Pipeline(by_rank(ALL[:share], ALL[:share]), visible=False))
+    assert ("single-GPU" in result.why_unchecked(*NAMES)) == single
+
+
+def test_a_smallest_run_on_several_ranks_is_held_against_the_dataset_unless_each_has_a_subset():
+    shares = by_rank(ALL[:5], ALL[5:10])
+    coverage(Pipeline(shares), run(2), coverage="exact").only("missing-samples")
+    assert coverage(Pipeline(shares, loader=lambda at: {"size": 11}), run(2), coverage="exact").passed(*NAMES)
+    coverage(Pipeline(lambda at, values: ALL[:10], loader=lambda at: {"size": 11}), run(), coverage="exact").only(
+        NAMES[1]
+    )
+
+
+def test_a_gap_is_not_given_names_from_beyond_a_subset():
+    shares = by_rank([20, 21], [22, 23])
+    subset = Pipeline(lambda at, values: shares(at, values[20:28]), size=40, loader=lambda at: {"size": 9})
+    assert coverage(subset).only("missing-samples").witness == ["never delivered: 24, 25, 26, 27"]
+
+
+def test_a_member_is_not_idle_for_being_beyond_a_prefix():
+    mixture = Pipeline(size=60, loader=lambda at: {"members": [[0, 0, 30], [1, 30, 60]]})
+    assert coverage(mixture, run(max_batches=12)).found == {}
+
+
+def test_a_member_is_idle_even_if_the_next_one_contributes_its_first_sample():
+    mixture = Pipeline(lambda at, values: [10] * 20, size=20, loader=lambda at: {"members": [[0, 0, 10], [1, 10, 20]]})
+    coverage(mixture, run()).only("missing-samples", "Member 0")
+
+
+def test_a_run_may_have_more_epochs_than_the_smallest():
+    assert coverage(Pipeline(), run(), run(2, epochs=3)).passed(*NAMES)
+    counted = Pipeline(stream=True, noise=FRESH_NOISE, fields=lambda at, value: {})
+    assert coverage(counted, run(epochs=2), run(2, epochs=3)).passed(*NAMES)
+
+
+def test_each_epoch_has_the_tail_of_its_own_loader():
+    def dropping(epoch):
+        pipeline = Pipeline(by_rank(ALL[:4], ALL[4:8]), loader=lambda at: {"batch_size": 2 + (at.epoch != epoch)})
+        return coverage(pipeline, run(epochs=2), run(2, epochs=2))
+
+    for epoch in (0, 1):
+        dropping(epoch).only("missing-samples", f"Epoch {epoch} never delivers 4")
+
+
 # What identifies a sample
+
+
+@pytest.mark.parametrize(
+    ("size", "batch", "drop_last", "changed", "stable"),
+    [
+        (24, 4, False, 3, True),
+        (24, 4, False, 4, False),
+        (8, 4, False, 2, True),
+        (8, 4, False, 3, False),
+        (8, 4, True, 3, True),
+        (8, 4, True, 4, False),
+    ],
+)
+def test_a_field_is_stable_if_it_recurs_up_to_a_tail(size, batch, drop_last, changed, stable):
+    def fields(at, value):
+        return {"id": (value, at.epoch * (value < changed))}
+
+    pipeline = Pipeline(stream=True, size=size, batch=batch, drop_last=drop_last, fields=fields)
+    assert ("only counts" not in coverage(pipeline, run(epochs=2)).notes) == stable
+
+
+@pytest.mark.parametrize(("batch", "strangers", "kept"), [(2, 1, True), (2, 2, False), (12, 6, True), (12, 7, False)])
+def test_a_field_is_left_out_once_it_has_a_tail_of_new_values(batch, strangers, kept):
+    def fields(at, value):
+        return {"id": value, "x": value + 100 * (at.ranks > 1 and value < strangers)}
+
+    result = coverage(Pipeline(by_rank(*MIXED_UP), stream=True, batch=batch, fields=fields), coverage="exact")
+    assert ("(id=0, x=0)" in result.verdict.findings[0].fact.witness[-1]) == kept
+
+
+def test_ranks_with_random_samples_may_each_number_a_share_of_their_own():
+    own_shares = Pipeline(everything, noise=FRESH_NOISE, fields=lambda at, value: {})
+    result = coverage(own_shares, run(2, epochs=2))
+    assert (result.passed(*NAMES), "only counts" in result.notes) == (True, True)
+    own_shares.share = by_rank(ALL[:8], ALL[4:])
+    coverage(own_shares, run(2, epochs=2)).only("shard-overlap")
+
+
+def test_indices_into_two_datasets_of_one_rank_do_not_name_samples():
+    both = Pipeline(lambda at, values: values * 2, fields=lambda at, value: {"id": value}).run(run())
+    both.events.append(events.Loader(dataset=1, size=12, parts=[12], time=10**6))
+    result = judged("coverage", both, coverage="exact")
+    assert result.passed(*NAMES)
 
 
 def test_batches_with_no_sample_boundaries_need_a_key():

@@ -117,6 +117,7 @@ def test_a_factor_is_blamed_only_if_the_run_without_it_repeats(change, name, sev
     listings = [OutsideInput("listing", "a:1"), OutsideInput("listing", "b:2")]
     fact = determinism(varying(lambda at: vars(at)[factor] == value, listings), *runs).only(name, words, severity)
     assert (scenarios_of(fact), fact.cause) == (runs, cause)
+    assert fact.site == ("b:2" if cause == "listing" else "")
     assert fact.witness[2].split() == f"{label}: True True".split()
     noisy = varying(lambda at: (vars(at)[factor] == value, at.attempt), listings)
     assert "Reruns differ" in determinism(noisy, *runs).only("timing-dependent").message
@@ -197,3 +198,19 @@ def test_arithmetic_on_a_real_device_is_not_compared_with_a_simulated_one(action
     assert bool(determinism(pipeline, run(), run(2)).found) == compared
     pipeline.extra = lambda at: [events.Devices(True), events.DeviceUse(action, 0)]
     assert determinism(pipeline, run(), run(2)).found
+
+
+def test_a_race_is_not_blamed_on_the_hash_seed_or_a_habit():
+    pipeline, base = varying(lambda at: (at.delays, at.hash_seed, at.habit)), run(1, 2, epochs=2)
+    others = base.but(delays=JITTER), base.but(hash_seed=2), base.but(habit="break")
+    determinism(pipeline, base, *others, strict=True).only("timing-dependent")
+
+
+def test_reruns_and_delayed_runs_are_not_compared_across_counts():
+    result = determinism(Pipeline(), run(attempt=1), run(1, 2, attempt=1))
+    assert result.why_unchecked("worker-count-dependent") == "only one worker count ran"
+
+
+def test_batches_with_no_samples_to_compare_differ_in_order_at_most():
+    result = determinism(varying(lambda at: at.workers, visible=False), run(), run(1, 2))
+    assert (result.found, "The order of samples changes" in result.notes) == ({}, True)

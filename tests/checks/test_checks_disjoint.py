@@ -23,7 +23,7 @@ def compared(first, second, *scenarios):
 
 @pytest.mark.parametrize(
     ("layout", "name"),
-    [({}, "7"), ({"keyed": True}, "7"), ({"stream": True}, "id=7"), (RANDOM, "7")],
+    [({}, "7"), ({"keyed": True, "stream": True, **RANDOM}, "7"), ({"stream": True}, "id=7"), (RANDOM, "7")],
     ids=["index", "key", "content", "index of random samples"],
 )
 def test_one_common_sample_fails(layout, name):
@@ -83,3 +83,14 @@ def test_a_long_epoch_is_compared_with_a_short_one():
 def test_two_long_datasets_of_one_length_are_not_compared_by_index():
     other = part(range(12), fields=lambda at, value: {"id": 100 + value})
     assert "only a prefix" in compared(part(range(12)), other, SWEPT).why_unchecked(NAME)
+
+
+@pytest.mark.parametrize(("read", "by_index"), [(9, True), (10, False)])
+def test_two_pipelines_that_read_all_but_a_tail_are_not_halves_of_one_dataset(read, by_index):
+    result = compared(part(range(read), **RANDOM), part(range(read), **RANDOM), run(epochs=2))
+    assert result.only(NAME) if by_index else "pass key=" in result.why_unchecked(NAME)
+
+
+def test_a_pipeline_that_delivers_nothing_proves_nothing():
+    assert "pass key=" in compared(part([0], stream=True), part([], stream=True)).why_unchecked(NAME)
+    assert compared(part([0], stream=True), part([1], stream=True)).passed(NAME)

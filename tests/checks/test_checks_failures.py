@@ -142,7 +142,10 @@ def test_a_trial_or_a_spawned_worker_proves_pickling():
 
 
 def test_a_worker_that_cannot_be_pickled_or_unpickled_is_no_plain_crash():
-    spawned, output = run(1, 1, start="spawn"), "OSError: a\npickle.load(from_parent)\nAttributeError: b\nbye"
+    spawned, output = (
+        run(1, 1, start="spawn"),
+        "OSError: a\nKeyError: a\npickle.load(from_parent)\nAttributeError: b\nbye",
+    )
     unsent = trace([Failure("iterate", "PicklingError", kind="pickling")], spawned)
     assert judged("failures", unsent).only("unpicklable", "cannot start under spawn").witness == ["PicklingError"]
     stillborn = trace([Failure("iterate", "worker exited")], spawned, output=output)
@@ -161,3 +164,14 @@ def test_a_hang_in_an_experiment_is_a_note():
     result = judged("failures", GOOD, trace([Hang({})], run(experiment="reread")))
     assert result.passed("hang")
     assert "The reread probe made the pipeline hang" in result.notes
+
+
+def test_a_hang_shows_the_last_error_that_was_printed():
+    hung = trace([Hang({"rank 0": "get"})], output="TypeError: cannot send\nbye")
+    assert judged("failures", hung).only("hang").witness[-1].endswith("TypeError: cannot send")
+
+
+def test_a_refusal_needs_another_run_that_was_really_built():
+    judged(
+        "failures", trace([Hang({})]), trace([Failure("build", "E", kind="refusal")] * 2, run(2)), allow=("hang",)
+    ).only("crash")

@@ -83,3 +83,15 @@ def test_a_short_run_for_another_purpose_does_not_spoil_a_whole_one():
 
 def test_a_run_that_outgrows_the_limit_that_the_smallest_fits_is_still_judged():
     cut(Pipeline(lambda at, values: values, stream=True), 6, run(1, 2)).only("shard-overlap", "first pass")
+
+
+@pytest.mark.parametrize(("common", "fails"), [(3, False), (4, True)])
+def test_half_of_a_short_window_may_not_repeat_however_large_the_batches(common, fails):
+    shares = range(4), [*range(common), *range(4 + common, 8)]
+    assert ("shard-overlap" in cut(endless(by_rank(*shares), size=8, batch=4), 4).found) == fails
+
+
+def test_gaps_need_the_smallest_run_and_every_reader_to_have_begun_again():
+    assert cut(endless(by_rank([0, 1], [2, 3])), 6).found == {}
+    one_ends = Pipeline(lambda at, values: [values * 2, [0] * 20, [1, 2]][at.ranks - 1 + at.rank], stream=True)
+    assert cut(one_ends, 8, allow=("uneven-ranks",)).passed("missing-samples")

@@ -88,7 +88,7 @@ def test_opposite_orders_fail_even_with_no_deadlock():
         "rank 0 worker 0 takes b while holding a, at io.py:0",
         "rank 0 worker 1 takes a while holding b, at io.py:1",
     ]
-    waits((0, "a", "b"), (1, "b", "c"), (2, "c", "a")).only("lock-order")
+    assert waits((0, "a", "b"), (1, "b", "c"), (2, "c", "a")).only("lock-order").site == "io.py:2"
 
 
 @pytest.mark.parametrize(

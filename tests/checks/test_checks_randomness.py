@@ -342,3 +342,8 @@ def test_a_generator_that_goes_on_drawing_is_nudged_only_after_its_first_draw(no
     evidence = Evidence(Options(), [noisy(noise, size=size).run(run())])
     effect_of(evidence, evidence.plain[0], noise.name)
     assert evidence.wanted == [run(experiment=experiment, generator=noise.name)]
+
+
+def test_new_content_proves_nothing_where_a_plain_rerun_differs_too():
+    restless = noisy(COPIED, fields=lambda at, value: {"id": value, "time": at.attempt})
+    assert "could not be told" in randomness(restless, run(1, 2)).why_unchecked("duplicate-randomness")

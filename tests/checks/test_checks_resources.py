@@ -9,7 +9,7 @@ MB = 2**20
 
 
 def counting(counts, moment="epoch", kind="loader", **scenario):
-    censuses = [events.Census(moment, {"threads": count}, {"threads": "pump"}) for count in counts]
+    censuses = [events.Census(moment, {"threads": count}, {"threads": f"pump {count}"}) for count in counts]
     pipeline = Pipeline(extra=lambda at: censuses, built={"kind": kind})
     return checked("resources", pipeline, run(experiment="leaks", **scenario))
 
@@ -24,7 +24,7 @@ def holding(size, *scenarios):
 @pytest.mark.parametrize(("moment", "words"), [("epoch", "each epoch"), ("discarded", "each loader")])
 def test_three_rises_in_a_row_are_a_leak(moment, words):
     fact = counting([1, 2, 3, 5], moment).only("leak", f"The number of threads grows with {words}")
-    assert fact.witness == ["rank 0 holds 1 then 2 then 3 then 5 threads, such as pump"]
+    assert fact.witness == ["rank 0 holds 1 then 2 then 3 then 5 threads, such as pump 5"]
 
 
 def test_a_lazy_start_is_no_leak():

@@ -13,7 +13,7 @@ def swept(pipeline, *scenarios, **length):
 
 
 def test_the_report_says_when_only_indices_were_swept():
-    assert "Beyond the first 1 batches: indices requested, contents not checked." in swept(Pipeline()).notes
+    assert "indices requested, contents not checked." in swept(Pipeline()).notes
     assert "contents not checked" not in swept(Pipeline(), skim=6).notes
 
 
@@ -75,3 +75,13 @@ def test_a_stream_of_random_batches_cannot_even_be_counted():
 def test_contents_count_as_random_once_a_batch_of_them_is_new(new, by_count):
     pipeline = Pipeline(stream=True, fields=lambda at, value: {"id": value, "x": at.epoch * (value < new)})
     assert ("only counts" in swept(pipeline, run(epochs=2)).notes) == by_count
+
+
+def test_a_readers_several_lists_are_joined():
+    split = Pipeline(stream=True, keyed=True, loader=lambda at: {"stream": False})
+    assert swept(split, run(), run(1, 2)).passed(*NAMES)
+
+
+def test_keys_are_not_counted_against_the_datasets_length():
+    packed = Pipeline(keyed=True, loader=lambda at: {"size": 13})
+    assert checked("coverage", packed, run(max_batches=1, sweep=True), coverage="exact").passed(*NAMES)
