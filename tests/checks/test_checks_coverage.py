@@ -325,6 +325,23 @@ def test_each_epoch_has_the_tail_of_its_own_loader():
         dropping(epoch).only("missing-samples", f"Epoch {epoch} never delivers 4")
 
 
+@pytest.mark.parametrize(("surplus", "copies"), [(3, False), (4, True)])
+def test_ranks_may_agree_while_together_they_give_the_smallest_runs_multiset(surplus, copies):
+    usual = [*ALL[:6], *ALL[surplus:6]]
+    pipeline = Pipeline(lambda at, values: usual if at.ranks == 1 else ALL[:6], stream=True)
+    assert bool(coverage(pipeline, coverage="any", ranks=(1, 2)).found) == copies
+
+
+def test_a_repeat_is_not_excused_by_drop_last_where_samples_have_names():
+    pipeline = Pipeline(by_rank(ALL[:6], [0, *ALL[7:]]), stream=True, drop_last=True)
+    coverage(pipeline, coverage="dropped").only("shard-overlap")
+
+
+def test_members_cannot_be_judged_from_samples_without_an_index():
+    mixture = Pipeline(size=20, stream=True, loader=lambda at: {"parts": [20], "members": [[0, 0, 10], [1, 10, 20]]})
+    assert coverage(mixture, run()).passed(*NAMES)
+
+
 # What identifies a sample
 
 

@@ -114,7 +114,7 @@ def test_noise_seen_in_a_crowd_is_traced_to_one_reader(workers):
 )
 def test_a_factor_is_blamed_only_if_the_run_without_it_repeats(change, name, severity, words, cause, label):
     ((factor, value),), runs = change.items(), [run(1, 2, **change), run(1, 2)]
-    listings = [OutsideInput("listing", "a:1"), OutsideInput("listing", "b:2")]
+    listings = [OutsideInput("listing", site) for site in ("a:1", "a:2", "b:2")]
     fact = determinism(varying(lambda at: vars(at)[factor] == value, listings), *runs).only(name, words, severity)
     assert (scenarios_of(fact), fact.cause) == (runs, cause)
     assert fact.site == ("b:2" if cause == "listing" else "")

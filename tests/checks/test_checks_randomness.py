@@ -236,6 +236,11 @@ def test_seeds_from_a_small_range_may_collide_now_and_then(seeds, duplicate):
     assert bool(draws.duplicates([use(seed, fresh=True, batch=n) for n, seed in enumerate(seeds)])) == duplicate
 
 
+def test_a_draw_is_paired_with_one_of_its_own_rank_where_there_is_one():
+    found = draws.duplicates([use(), use(rank=1), use(rank=1, worker=1, batch=1)])
+    assert [each.rank for each in found["g", False]] == [1, 1]
+
+
 def seeded(seeds, content="c"):
     return [use(seed, fresh=True, batch=n, position=n, content=content) for n, seed in enumerate(seeds)]
 
