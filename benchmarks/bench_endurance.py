@@ -19,7 +19,7 @@ def test_loader(repro, number):
         host, *ours = family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         sizes = [sum(each.memory_full_info().pss for each in group) >> 20 for group in ([host], ours)]
         counts = f"{{sum(each.num_fds() for each in family)}} descriptors, {{len(family)}} processes"
-        print(f"\\nafter {{number:3}} checks: pytest {{sizes[0]}} MB, the server and launcher {{sizes[1]}} MB, {{counts}}")
+        print(f"\\nafter {{number:3}} checks: pytest {{sizes[0]}} MB, our processes {{sizes[1]}} MB, {{counts}}")
 """
 
 

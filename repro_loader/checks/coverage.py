@@ -102,11 +102,18 @@ def _judge_run(evidence: Evidence, trace: Trace) -> Statements:
     if not trace.epochs:
         return
     yield from _empty_epochs(trace)
-    is_long = sweeps.kind_of(evidence.reference(trace))
-    if is_long and sweeps.kind_of(trace):
+    if sweeps.kind_of(evidence.reference(trace)) and sweeps.kind_of(trace):
         yield from sweeps.judge_run(evidence, trace)
-    elif trace.scenario.sweep or not is_long:  # otherwise it is a short run for another purpose
+    elif not _is_brief(evidence, trace):
         yield from _judge_deliveries(evidence, trace)
+
+
+def _is_brief(evidence: Evidence, trace: Trace) -> bool:
+    """Tell whether this is a short run for another purpose, beside runs that show whole epochs."""
+    usual = next((each for each in evidence.plain if each.scenario.seed == evidence.options.seed), trace)
+    if sweeps.kind_of(usual):
+        return not trace.scenario.sweep
+    return trace.truncated and not usual.truncated and trace.scenario.max_batches < usual.scenario.max_batches
 
 
 def _judge_deliveries(evidence: Evidence, trace: Trace) -> Statements:
@@ -122,11 +129,7 @@ def _judge_deliveries(evidence: Evidence, trace: Trace) -> Statements:
             yield from (Unchecked(name, "the smallest scenario delivered nothing") for name in NAMES)
         elif pair[0].complete and pair[1].complete:
             yield from _judge_epoch(evidence, trace, epoch, policy, *pair)
-        elif not reference.truncated and (
-            trace.scenario.habit or trace.scenario.max_batches < reference.scenario.max_batches
-        ):
-            continue  # a short run for another purpose; its full twin is judged
-        else:
+        elif reference.truncated or not trace.scenario.habit:  # an epoch that the loop left early says nothing
             yield from _judge_prefix(trace, reference, policy, *pair)
 
 

@@ -6,6 +6,7 @@ Snapshots store them, so a change to any digest's value needs a new snapshot for
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -63,6 +64,8 @@ def _hash(header: str, data: Any = b"") -> str:
 
 def digest_leaf(leaf: Any, within: tuple[int, ...] = ()) -> tuple[str, int]:
     """Return the digest of one field and the number of values in it."""
+    if type(leaf) is int and abs(leaf) < 10**14:  # labels and ids, by the million
+        return str(leaf), 1
     library = array_library(leaf)
     if library == "torch":
         return _digest_tensor(leaf)
@@ -134,7 +137,13 @@ def _dense_parts(tensor: Any) -> list[Any]:
     if tensor.layout != torch.strided:
         entries = tensor.to_sparse_coo().coalesce()
         return [entries.indices(), entries.values()]
-    return [(tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)).resolve_conj().resolve_neg()]
+    tensor = tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
+    return [tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor]
+
+
+@functools.lru_cache(maxsize=256)
+def _bytes_type(length: int) -> Any:
+    return ctypes.c_char * length  # ctypes forgets the type at the next collection, and making one is slow
 
 
 def _digest_tensor(tensor: Any) -> tuple[str, int]:
@@ -142,7 +151,7 @@ def _digest_tensor(tensor: Any) -> tuple[str, int]:
     for part in _dense_parts(tensor):
         # Read in place: `Tensor.numpy()` would forbid resizing the user's storage for good, and lacks some dtypes.
         dense = part.contiguous()
-        memory = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()) if dense.data_ptr() else b""
+        memory = _bytes_type(dense.nbytes).from_address(address) if (address := dense.data_ptr()) else b""
         digest, size = _hash(f"{digest}{tuple(part.shape)}", memory), size + part.numel()
     return digest, size
 

@@ -48,6 +48,11 @@ def array_library(value: Any) -> str | None:
     return _library_of(kind)
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_leaf(kind: Any) -> bool:
+    return issubclass(kind, _WHOLE) or _library_of(kind) is not None
+
+
 def is_array(value: Any) -> bool:
     return array_library(value) is not None
 
@@ -78,7 +83,7 @@ def leaves(value: Any, ignore: Collection[str] = (), within: tuple[int, ...] = (
         path, item, outer = stack.pop()
         if ignore and any(_matches(path, name) for name in ignore):
             continue
-        if type(item) not in (dict, tuple, list) and (is_array(item) or isinstance(item, _WHOLE)):
+        if _is_leaf(type(item)):  # type: ignore[arg-type]
             yield path, item
         elif id(item) in outer:
             yield path, "<cycle>"
@@ -101,7 +106,9 @@ def _matches(path: str, name: str) -> bool:
 
 
 def _children(value: Any) -> Iterable[tuple[str, Any]]:
-    if isinstance(value, Mapping):
+    if type(value) is tuple and len(value) <= _LONGEST_RECORD:  # the usual sample
+        yield from zip(map(str, range(len(value))), value, strict=True)
+    elif isinstance(value, Mapping):
         for number, (key, item) in enumerate(value.items()):
             if isinstance(key, (*SCALARS, *BY_TEXT)):
                 yield str(key), item
