@@ -42,11 +42,8 @@ def judge(evidence: Evidence) -> Statements:
                 yield statement
                 continue
             # Runs that differ in less than this would only repeat the finding, each at the price of another run.
-            kind = (statement.name, trace.scenario.readers, trace.scenario.seeding)
-            if facts and trace.scenario.start != evidence.plain[0].scenario.start and kind not in facts:
-                next(iter(facts.values())).also.append(trace)
-            else:
-                facts.setdefault(kind, statement).also.append(trace)
+            kind = (statement.name, trace.scenario.readers, bool(trace.scenario.workers), trace.scenario.seeding)
+            facts.setdefault(kind, statement).also.append(trace)
     for fact in facts.values():
         fact.cause = _cause_of_overlap(fact.runs[0]) if fact.name == "shard-overlap" else fact.cause
         yield evidence.under_other_seeding(fact, lambda twin: _is_clean(evidence, twin))

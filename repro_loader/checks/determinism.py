@@ -69,7 +69,7 @@ def _noise(evidence: Evidence) -> Iterator[Fact]:
     if not unstable:
         return
     (base, rerun, witness), also = unstable[0], [each for pair in unstable for each in pair[:2]]
-    alone = [trace for trace in evidence.plain if trace.scenario.readers == 1 and trace.scenario.workers <= 1]
+    alone = [trace for trace in evidence.plain if trace.scenario.readers == 1]
     for trace in alone[:1] + [trace for trace in alone if trace.scenario.workers][:1]:
         if base.scenario.readers > 1:
             is_repeatable(evidence, trace)  # if it is not, it comes first next time

@@ -75,7 +75,9 @@ def _judge_pair(sides: list[tuple[Evidence, Trace]]) -> Statement:
             return Unchecked(_NAME, reason)
         whole = [each for each in epochs if isinstance(each, Ledger)]
         ledgers.append(Ledger(**{**vars(whole[0]), "items": [item for each in whole for item in each.items]}))
-    if ledgers[0].kind != "key" or ledgers[1].kind != "key":
+    if (ledgers[0].kind == "key") != (ledgers[1].kind == "key"):
+        return Unchecked(_NAME, "only one of the two is a sampler; hand over two samplers or two loaders")
+    if ledgers[0].kind != "key":
         if (named := _name_samples(sides, ledgers)) is None:
             return Unchecked(_NAME, "the two have no stable field in common that tells samples apart; pass key=")
         ledgers = named

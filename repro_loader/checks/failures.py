@@ -24,7 +24,7 @@ _DOING = {
 
 
 def judge(evidence: Evidence) -> Statements:
-    crashes: list[Fact] = []
+    certain: dict[tuple[object, ...], Fact] = {}
     left_out: dict[str, list[str]] = {}
     for trace in evidence.traces:
         if (reason := why_inapplicable(evidence, trace)) is not None:
@@ -33,12 +33,13 @@ def judge(evidence: Evidence) -> Statements:
             shapes += [shape] * (shape not in shapes and not trace.scenario.resume)
         elif trace.of(Failure) and not _only_confirms(evidence, trace):
             for fact in _failure(evidence, trace):
-                crashes.append(fact)
-                # Under the other seeding, the smallest few settle the matter.
-                if len(crashes) <= 3 or not evidence.is_distributed(trace):
-                    yield evidence.under_other_seeding(fact, partial(_fails_again, evidence, trace))
-                else:
-                    next(each for each in crashes if each.name == fact.name).also.append(trace)
+                # Once a crash stands under either seeding, larger runs of its kind need no rerun to add nothing.
+                kind = (fact.name, trace.scenario.start, bool(trace.scenario.workers))
+                if kind in certain:
+                    certain[kind].also.append(trace)
+                    continue
+                yield (fact := evidence.under_other_seeding(fact, partial(_fails_again, evidence, trace)))
+                certain |= {} if fact.circumstance else {kind: fact}
         elif trace.of(Hang) and not trace.of(Failure):
             yield from _hang(evidence, trace)
     for reason, shapes in left_out.items():

@@ -86,6 +86,13 @@ def _unknown(name: str, generator: str) -> Unchecked:
     )
 
 
+def _too_many(name: str, suspects: int) -> Statements:
+    if suspects > _MAX_SUSPECTS:
+        yield Unchecked(
+            name, f"{suspects} generators give the same numbers twice, and {_MAX_SUSPECTS} were followed up"
+        )
+
+
 def _duplicates(evidence: Evidence, runs: list[Trace]) -> Statements:
     suspects: dict[tuple[str, bool, str], list[tuple[Trace, int, Use, Use]]] = defaultdict(list)
     for trace in runs:
@@ -95,6 +102,7 @@ def _duplicates(evidence: Evidence, runs: list[Trace]) -> Statements:
                     continue
                 suspects[generator, across_ranks, trace.scenario.seeding * across_ranks].append((trace, epoch, *pair))
     ordered = sorted(suspects.items(), key=lambda item: item[0][1])
+    yield from _too_many("duplicate-randomness", len(suspects))
     for (generator, across_ranks, seeding), sightings in ordered[:_MAX_SUSPECTS]:
         (trace, epoch, first, second), also = sightings[0], [each[0] for each in sightings]
         circumstance = "ranks-seeded-alike" if across_ranks else ""
@@ -122,6 +130,7 @@ def _repeats(evidence: Evidence, runs: list[Trace]) -> Statements:
                 column = id_column(before, after)
                 same_order = column is None or before[column] == after[column]
                 suspects[generator, same_order].append((trace, epoch, keyed))
+    yield from _too_many("repeated-epoch", len(suspects))
     for (generator, same_order), sightings in list(suspects.items())[:_MAX_SUSPECTS]:
         (trace, epoch, keyed), also = sightings[0], [each[0] for each in sightings]
         effect, (kind, site) = effect_of(evidence, trace, generator), _describe(generator)

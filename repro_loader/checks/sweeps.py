@@ -10,6 +10,7 @@ from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.identity import loaders_in, unnamed_ledger
 from repro_loader.checks.statements import Note, Passed, Statements, Unchecked
 from repro_loader.checks.tally import ANY_NOTE, COUNTS_ALONE_NOTE, NAMES, tail_note
+from repro_loader.scenario.scenario import counted
 from repro_loader.trace.events import IdCounts, reader_name
 from repro_loader.trace.trace import Trace
 
@@ -68,7 +69,8 @@ def judge_run(evidence: Evidence, trace: Trace) -> Statements:
             return
         yield Note(COUNTS_ALONE_NOTE)
     if not trace.epochs[0][0].read_to_end:
-        yield Note(f"Beyond the first {trace.scenario.last_batch} batches: indices requested, contents not checked.")
+        read = counted(trace.scenario.last_batch, "batch")
+        yield Note(f"Beyond the first {read}: indices requested, contents not checked.")
     policy = id_counts.policy_for(evidence.options.coverage, counts)
     if policy != evidence.options.coverage:
         yield Note(ANY_NOTE)

@@ -179,6 +179,7 @@ FIXES = {
         "torch.utils.data.get_worker_info().seed.",
         "SeededDataset with the global generators",
     ),
+    "alike-samples": _or_use("Seed once, or mix the index into the seed that each sample gets.", "SeededDataset"),
     "alike-ranks": _or_use("Mix the rank into the seed of the augmentation, but not of the shuffle.", "SeededDataset"),
     "same-order": "Call sampler.set_epoch(epoch) before each epoch, and have the shuffle's seed depend on the epoch.",
     "shuffled-once": "Shuffle in __iter__, with a seed that depends on the epoch, and iterate anew each epoch.",

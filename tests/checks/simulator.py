@@ -178,7 +178,7 @@ class Outcome:
         assert self.found == {name: severity}
         fact = self.verdict.findings[0].fact
         assert words in fact.message
-        assert fact.cause in (*FIXES, "", "alike-samples")  # those two get the finding's general fix
+        assert fact.cause in (*FIXES, "")
         return fact
 
     def passed(self, *names):

@@ -500,3 +500,11 @@ def test_a_stream_of_whole_batches_may_cut_the_same_volume_into_more_of_them():
     for batch in runs[0].of(events.Batch):
         batch.volume *= 2
     assert judged("coverage", *runs).passed(*NAMES)
+
+
+def test_an_overlap_under_spawn_is_an_error_beside_one_that_seeding_cures():
+    def share(at, values):
+        return values[:6] if at.start == "spawn" else dealt(at, shuffled(values, at.rank * (at.seeding == "per-rank")))
+
+    runs = run(), run(2), run(2, 1), run(2, seeding="per-rank"), run(2, 1, start="spawn")
+    assert checked("coverage", Pipeline(share), *runs).found == {"shard-overlap": "error"}

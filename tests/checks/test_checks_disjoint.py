@@ -94,3 +94,9 @@ def test_two_pipelines_that_read_all_but_a_tail_are_not_halves_of_one_dataset(re
 def test_a_pipeline_that_delivers_nothing_proves_nothing():
     assert "pass key=" in compared(part([0], stream=True), part([], stream=True)).why_unchecked(NAME)
     assert compared(part([0], stream=True), part([1], stream=True)).passed(NAME)
+
+
+def test_a_sampler_cannot_be_compared_with_a_loader():
+    sampler = part(range(8), keyed=True, visible=False, built={"kind": "sampler"})
+    for sides in ((sampler, part(range(8))), (part(range(8)), sampler)):
+        assert compared(*sides).verdict.checks["shard-overlap"][0] == "not-checked"

@@ -68,10 +68,10 @@ def test_a_crash_that_comes_and_goes_is_not_blamed_on_the_seeding():
     checked("failures", failing(lambda at: at.seeding == "same" and not at.attempt), run(2)).only("crash")
 
 
-def test_only_the_three_smallest_crashes_are_rerun_yet_all_show_the_finding():
+def test_only_the_smallest_crash_with_and_without_workers_is_rerun_yet_all_show_the_finding():
     scenarios = [run(2, workers) for workers in range(5)]
     result = judged("failures", *map(failing(lambda at: True).run, scenarios))
-    assert result.evidence.wanted == [each.but(seeding="per-rank") for each in scenarios[:3]]
+    assert result.evidence.wanted == [each.but(seeding="per-rank") for each in scenarios[:2]]
     assert result.shown_by == set(scenarios)
 
 
@@ -175,3 +175,14 @@ def test_a_refusal_needs_another_run_that_was_really_built():
     judged(
         "failures", trace([Hang({})]), trace([Failure("build", "E", kind="refusal")] * 2, run(2)), allow=("hang",)
     ).only("crash")
+
+
+def test_many_crashes_hide_no_other_kind_of_failure():
+    crashes = [trace([Failure("iterate", "E")], run(2, workers)) for workers in range(4)]
+    pickling = trace([Failure("iterate", "P", kind="pickling")], run(2, 1, start="spawn"))
+    assert judged("failures", *crashes, pickling).found == {"crash": "error", "unpicklable": "error"}
+
+
+def test_a_crash_under_either_seeding_is_an_error_beside_any_number_that_seeding_cures():
+    pipeline = Pipeline(extra=lambda at: [Failure("iterate", "E")] * (at.seeding == "same" or at.workers == 3))
+    assert checked("failures", pipeline, *(run(2, workers) for workers in range(4))).found == {"crash": "error"}

@@ -352,3 +352,10 @@ def test_a_generator_that_goes_on_drawing_is_nudged_only_after_its_first_draw(no
 def test_new_content_proves_nothing_where_a_plain_rerun_differs_too():
     restless = noisy(COPIED, fields=lambda at, value: {"id": value, "time": at.attempt})
     assert "could not be told" in randomness(restless, run(1, 2)).why_unchecked("duplicate-randomness")
+
+
+@pytest.mark.parametrize(("count", "status"), [(8, "passed"), (9, "not-checked")])
+def test_more_suspect_generators_than_are_followed_up_is_no_pass(count, status):
+    harmless = [Noise(lambda at, value: at.step, f"g{number}", used=False) for number in range(count)]
+    checks = checked("randomness", Pipeline(noise=harmless), run(1, 2, epochs=2)).verdict.checks
+    assert (checks["duplicate-randomness"][0], checks["repeated-epoch"][0]) == (status, status)
