@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet
 # Each rank imports the tests' modules afresh, and would otherwise compile them too.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench mutate dist
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo/run_demo.py
@@ -23,6 +23,12 @@ lint: $(VENV)/installed-dev
 
 bench: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks
+
+mutate: $(VENV)/installed-dev
+	$(BIN)/python tools/mutate.py
+
+dist: $(VENV)/installed-dev
+	$(BIN)/python -m build
 
 # The CPU build is a twentieth of the default one. pip may know of it already; macOS has only the default.
 $(VENV)/installed-torch:

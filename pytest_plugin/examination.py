@@ -6,8 +6,8 @@ import os
 import time
 from typing import Any
 
-from repro_loader.checks.coverage import ignores_ranks
 from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.single_gpu import ignores_ranks
 from repro_loader.checks.statements import Fact, Note, Statement, Unchecked
 from repro_loader.investigation.gathering import gather
 from repro_loader.investigation.reporting import make_report

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from repro_loader.report.text import plain
-from repro_loader.scenario.scenario import counted
+from repro_loader.wording import counted
 
 from .results import Result
 

@@ -17,12 +17,12 @@ from repro_loader.checks.compare import (
     same_indexing,
 )
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Passed, Statements, Unchecked, listed, status
+from repro_loader.checks.statements import Fact, Passed, Statements, Unchecked, status
 from repro_loader.scenario.platform import START_METHODS
 from repro_loader.scenario.profiles import PROFILES
-from repro_loader.scenario.scenario import counted
 from repro_loader.trace.events import Batch, Devices, DeviceUse, Fetch, Loader, OutsideInput
 from repro_loader.trace.trace import Trace
+from repro_loader.wording import counted, listed
 
 _RUNS = ("first run", "second run")
 # Later than the planned rerun, so that a seed from a coarse clock has had time to change.

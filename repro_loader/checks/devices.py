@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from repro_loader.checks.coverage import SINGLE_GPU, ignores_ranks
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Note, Statements, Unchecked, listed, status
+from repro_loader.checks.single_gpu import SINGLE_GPU, ignores_ranks
+from repro_loader.checks.statements import Fact, Note, Statements, Unchecked, status
 from repro_loader.scenario.names import FAMILIES
 from repro_loader.trace.events import Devices, DeviceUse, Failure, Loader, PinnedBatch
 from repro_loader.trace.trace import Trace
+from repro_loader.wording import listed
 
 
 def judge(evidence: Evidence) -> Statements:

@@ -8,10 +8,10 @@ from typing import Any
 from repro_loader.checks import sweeps
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.identity import Item, Ledger, loaders_in, stable_fields, unnamed_ledger
-from repro_loader.checks.statements import Fact, Passed, Statement, Statements, Unchecked, listed
-from repro_loader.scenario.scenario import counted
+from repro_loader.checks.statements import Fact, Passed, Statement, Statements, Unchecked
 from repro_loader.trace.events import Sample
 from repro_loader.trace.trace import Trace
+from repro_loader.wording import counted, listed
 
 _NAME = "shard-overlap"
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Note, Statements, listed, status
-from repro_loader.scenario.scenario import counted
+from repro_loader.checks.statements import Fact, Note, Statements, status
 from repro_loader.trace.events import Built, Devices, DeviceUse, Failure, Fetch, Hang, PickleTrial, SharedMemoryFull
 from repro_loader.trace.trace import Trace
+from repro_loader.wording import counted, listed
 
 _DOING = {
     "setup": "in setup",

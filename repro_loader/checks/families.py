@@ -18,7 +18,7 @@ from repro_loader.checks import (
 )
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.statements import Fact, Note, Statement, Statements
-from repro_loader.scenario.scenario import counted
+from repro_loader.wording import counted
 
 CHECKS: dict[str, tuple[Callable[[Evidence], Statements], ...]] = {
     "failures": (failures.judge,),

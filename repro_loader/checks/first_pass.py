@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Hashable
 
 from repro_loader.checks.identity import Item, Ledger
-from repro_loader.checks.statements import listed
 from repro_loader.checks.tally import holders
+from repro_loader.wording import listed
 
 
 def _until_repeat(items: list[Item]) -> list[Item]:

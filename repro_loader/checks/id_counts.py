@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from repro_loader.checks.statements import Fact, listed
+from repro_loader.checks.statements import Fact
 from repro_loader.checks.tally import SMALLEST_EXPECTED_SHARE, breach, copies_message, idle_message, is_by_design
-from repro_loader.scenario.scenario import counted
 from repro_loader.trace.events import IdCounts
 from repro_loader.trace.trace import Trace
+from repro_loader.wording import counted, listed
 
 
 def policy_for(chosen: str, epochs: Sequence[IdCounts]) -> str:

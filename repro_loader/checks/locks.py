@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Statements, listed, status
+from repro_loader.checks.statements import Fact, Statements, status
 from repro_loader.scenario.platform import USUAL_START
 from repro_loader.trace.events import EpochStart, Event, LockWait, SectionVisit
 from repro_loader.trace.trace import Trace
+from repro_loader.wording import listed
 
 _LONGEST_CYCLE = 5
 

@@ -10,10 +10,11 @@ from repro_loader.checks.determinism import is_repeatable
 from repro_loader.checks.draws import Use, duplicates, repeats, uses
 from repro_loader.checks.effects import Effect, effect_of
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Passed, Statements, Unchecked, listed, status
+from repro_loader.checks.statements import Fact, Passed, Statements, Unchecked, status
 from repro_loader.trace.digest import combine
 from repro_loader.trace.events import Fetch, Reseed
 from repro_loader.trace.trace import Trace
+from repro_loader.wording import listed
 
 _TOO_MANY_FOR_CHANCE = 10  # samples, for two fair shuffles to agree
 _MAX_SUSPECTS = 8  # each costs a run

@@ -8,9 +8,9 @@ from itertools import pairwise
 
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.statements import Fact, Statements, status
-from repro_loader.scenario.scenario import counted
 from repro_loader.trace.events import Census, PrivateMemory
 from repro_loader.trace.trace import Trace
+from repro_loader.wording import counted
 
 CENSUSES = 4  # three rises in a row are no lazy start-up
 # A forked worker dirties about 10 MB by itself.

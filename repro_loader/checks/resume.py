@@ -9,10 +9,11 @@ from repro_loader.checks.compare import BATCH, SAMPLE, columns, comparable_epoch
 from repro_loader.checks.determinism import is_repeatable
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.identity import Ledger, unnamed_ledger
-from repro_loader.checks.statements import Fact, Statements, listed, status
-from repro_loader.scenario.scenario import BETWEEN_EPOCHS, Scenario, counted
+from repro_loader.checks.statements import Fact, Statements, status
+from repro_loader.scenario.scenario import BETWEEN_EPOCHS, Scenario
 from repro_loader.trace.events import EmptyPass, EpochStart, Fetch, RankDraws, ResumeAware
 from repro_loader.trace.trace import Pass, Trace
+from repro_loader.wording import counted, listed
 
 _NAME = "resume-mismatch"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from repro_loader.trace.trace import Trace
@@ -43,8 +43,3 @@ Statements = Iterator[Statement]
 def status(name: str, checked: object, reason: str) -> Statement:
     """A fact of the same name overrides this."""
     return Passed(name) if checked else Unchecked(name, reason)
-
-
-def listed(items: Iterable[object], most: int = 6) -> str:
-    words = list(map(str, items))
-    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")

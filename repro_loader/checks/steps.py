@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from repro_loader.checks.compare import pass_difference
-from repro_loader.checks.coverage import SINGLE_GPU, ignores_ranks
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.identity import loaders_in
-from repro_loader.checks.statements import Fact, Statements, listed, status
-from repro_loader.scenario.scenario import counted
+from repro_loader.checks.single_gpu import SINGLE_GPU, ignores_ranks
+from repro_loader.checks.statements import Fact, Statements, status
 from repro_loader.trace.events import Hang, LoaderEnd
 from repro_loader.trace.trace import Pass, Trace
+from repro_loader.wording import counted, listed
 
 
 def judge(evidence: Evidence) -> Statements:

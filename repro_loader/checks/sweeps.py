@@ -10,9 +10,9 @@ from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.identity import loaders_in, unnamed_ledger
 from repro_loader.checks.statements import Note, Passed, Statements, Unchecked
 from repro_loader.checks.tally import ANY_NOTE, COUNTS_ALONE_NOTE, NAMES, tail_note
-from repro_loader.scenario.scenario import counted
 from repro_loader.trace.events import IdCounts, reader_name
 from repro_loader.trace.trace import Trace
+from repro_loader.wording import counted
 
 if TYPE_CHECKING:
     from repro_loader.trace.shares import Shares

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from repro_loader.checks.identity import Item, Ledger
-from repro_loader.checks.statements import listed
+from repro_loader.wording import listed
 
 NAMES = ("shard-overlap", "missing-samples")
 ANY_NOTE = "The smallest scenario repeats samples or takes a subset, so coverage was judged as `any`."

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from repro_loader.errors import UsageError
-from repro_loader.scenario.parsing import did_you_mean
+from repro_loader.wording import did_you_mean
 
 
 @dataclass

@@ -27,7 +27,7 @@ from repro_loader.engine.legs import Leg
 from repro_loader.engine.messages import Start
 from repro_loader.engine.script import ScriptRun
 from repro_loader.engine.signatures import describe_parameters
-from repro_loader.engine.virtual import run_virtually
+from repro_loader.engine.virtual_ranks import run_virtually
 from repro_loader.probes import generator_kinds, install
 from repro_loader.probes.census import take_census
 from repro_loader.probes.context import emit, here

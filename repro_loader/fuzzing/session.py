@@ -25,10 +25,11 @@ from repro_loader.report.model import Report
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.parsing import checked, whole
 from repro_loader.scenario.parsing import seconds as parse_seconds
-from repro_loader.scenario.scenario import Scenario, counted
+from repro_loader.scenario.scenario import Scenario
 from repro_loader.scenario.token import Replay
 from repro_loader.trace.events import Built, Parameters
 from repro_loader.trace.trace import Trace
+from repro_loader.wording import counted
 
 _USUAL_SECONDS = 60
 _USUAL_EXAMPLES = {False: 100, True: 2000}  # on real ranks, on virtual ones

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from repro_loader.checks import disjoint, virtual
+from repro_loader.checks import disjoint, virtual_ranks
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.statements import Note
 from repro_loader.engine.job import name_of
@@ -31,7 +31,7 @@ def _investigate_virtually(target: Any, options: Options, scenarios: Sequence[Sc
         return report
     statements = [statement for each in judge_virtually(target, options, traces) for statement in each]
     statements.append(Note("The ranks were virtual: indices requested, contents not checked."))
-    return make_report([name_of(target)], options, statements, [*virtual.NAMES], traces, time.monotonic() - began)
+    return make_report([name_of(target)], options, statements, [*virtual_ranks.NAMES], traces, time.monotonic() - began)
 
 
 def investigate_scenario(target: Any, options: Options, chosen: Collection[str], scenario: Scenario) -> Report:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from repro_loader.checks import virtual
+from repro_loader.checks import virtual_ranks
 from repro_loader.checks.statements import Fact, Statement
 from repro_loader.engine.runner import Runner
 from repro_loader.scenario.options import Options
@@ -31,13 +31,13 @@ def run_virtually(target: Any, options: Options, scenarios: Sequence[Scenario]) 
 
 def judge_virtually(target: Any, options: Options, traces: list[Trace]) -> list[list[Statement]]:
     """Return each trace's statements. As on real ranks, a fault that per-rank seeding removes is softened."""
-    judged = [list(virtual.judge(trace, options)) for trace in traces]
+    judged = [list(virtual_ranks.judge(trace, options)) for trace in traces]
     faults = [[each for each in statements if isinstance(each, Fact)] for statements in judged]
     doubtful = [facts for facts in faults if facts and facts[0].runs[0].scenario.ranks > 1 and not options.seeding]
     twins = [facts[0].runs[0].scenario.but(seeding="per-rank") for facts in doubtful]
     if twins and not isinstance(reruns := run_virtually(target, options, twins), str):
         for facts, rerun in zip(doubtful, reruns, strict=True):
-            remaining = {each.name for each in virtual.judge(rerun, options) if isinstance(each, Fact)}
+            remaining = {each.name for each in virtual_ranks.judge(rerun, options) if isinstance(each, Fact)}
             for fact in (fact for fact in facts if fact.name not in remaining and rerun.completed):
                 fact.circumstance = fact.circumstance or "needs-per-rank-seeding"
     return judged

@@ -15,7 +15,7 @@ from repro_loader.checks.verdict import FOLDS, WARNINGS
 from repro_loader.errors import UsageError
 from repro_loader.report.catalog import CATALOG
 from repro_loader.scenario.names import FAMILIES, FAMILY_OF
-from repro_loader.scenario.parsing import did_you_mean
+from repro_loader.wording import did_you_mean
 
 WIDTH = 120  # that of the examples' code
 

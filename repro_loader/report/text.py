@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from repro_loader.report.condensing import condense
-from repro_loader.scenario.scenario import counted
+from repro_loader.wording import counted
 
 if TYPE_CHECKING:
     from repro_loader.report.model import Finding, Report

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from repro_loader.errors import UsageError
 from repro_loader.scenario.options import Options
-from repro_loader.scenario.parsing import did_you_mean, several, text
+from repro_loader.scenario.parsing import several, text
+from repro_loader.wording import did_you_mean
 
 if sys.version_info >= (3, 11):
     import tomllib

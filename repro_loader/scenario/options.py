@@ -10,21 +10,11 @@ from typing import Any
 from repro_loader.errors import UsageError
 from repro_loader.scenario.limits import MAX_EPOCHS, MAX_RANKS, MAX_VIRTUAL_RANKS, MAX_WORKERS
 from repro_loader.scenario.names import FAMILY_OF
-from repro_loader.scenario.parsing import (
-    Parser,
-    callable_or,
-    checked,
-    did_you_mean,
-    flag,
-    one_of,
-    seconds,
-    several,
-    text,
-    whole,
-)
+from repro_loader.scenario.parsing import Parser, callable_or, checked, flag, one_of, seconds, several, text, whole
 from repro_loader.scenario.platform import ALL_START_METHODS
 from repro_loader.scenario.profiles import PROFILES
 from repro_loader.scenario.scenario import Scenario
+from repro_loader.wording import did_you_mean
 
 
 def _option(default: Any, parse: Parser, metavar: str, summary: str, *, repeats: bool = False) -> Any:

@@ -5,13 +5,13 @@ Each parser raises `ValueError` with the words that follow the option's name in 
 
 from __future__ import annotations
 
-import difflib
 import math
 import operator
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from repro_loader.errors import UsageError
+from repro_loader.wording import did_you_mean
 
 Parser = Callable[[Any], Any]
 
@@ -21,11 +21,6 @@ def checked(name: str, value: Any, parse: Parser) -> Any:
         return parse(value)
     except ValueError as error:
         raise UsageError(f"{name}: {error}") from None
-
-
-def did_you_mean(word: str, choices: Collection[str]) -> str:
-    nearest = difflib.get_close_matches(word, choices, n=1)
-    return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
 
 
 def whole(lowest: int, highest: int) -> Parser:

@@ -10,6 +10,7 @@ from repro_loader.errors import UsageError
 from repro_loader.scenario import limits
 from repro_loader.scenario.parsing import checked, one_of, whole
 from repro_loader.scenario.platform import ALL_START_METHODS, USUAL_START
+from repro_loader.wording import counted
 
 # A run that departs from a plain one in order to answer a single question.
 Experiment = Literal["scout", "devices", "listings", "reread", "pickle", "sources", "leaks", "nudge", "late-nudge"]
@@ -157,8 +158,3 @@ class Scenario:
             "params": tuple(values.get("params", {}).items()),
         }
         return cls(**{**values, **nested})
-
-
-def counted(number: int, noun: str) -> str:
-    plural = noun + ("es" if noun.endswith(("ch", "ss")) else "s")
-    return f"{number} {noun if number == 1 else plural}"

@@ -4,9 +4,10 @@ import pytest
 from simulator import Outcome, Pipeline, checked, judged, run, trace
 
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Passed, Unchecked, listed
+from repro_loader.checks.statements import Fact, Passed, Unchecked
 from repro_loader.scenario.options import Options
 from repro_loader.trace import events
+from repro_loader.wording import listed
 
 
 def decided(*statements, **options):

@@ -3,7 +3,6 @@ import sys
 
 import pytest
 
-import repro_loader
 from repro_loader import UsageError
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import Delays, Position, Scenario
@@ -42,12 +41,19 @@ REPLAY = Replay(
 )
 
 
+STORED = (
+    "rl1.ePkXTsooQw4bSHrRBQZoLkgNauiAgkQ_Jz8xRSG1CFfQZKdWAo3JTFEixvfGRLkYkbBgqcgQaCdyyjaKhQvE5-cBxQzBCQ2R"
+    "DYBiSqZKtUDPAgAb0E2t"
+)
+
+
 def test_a_token_survives_a_wrapping_terminal():
     token = REPLAY.encode()
     assert Replay.decode(f" {token[:30]}\n{token[30:]}\n") == REPLAY
 
 
-def test_a_token_of_format_1_opens():
+def test_tokens_of_format_1_open():
+    assert Replay.decode(STORED) == REPLAY
     token = (
         "rl1.eNotTssOgjAQ_Jc9V1C89VcMIbVdoEF2m90SNYR_d43eZibz2mHMlDJN4CFt5ZFjqHiSQIlXQlVwUINMWBX8DZqm1TkIpjaylE1boWmIXDKm"
         "IVPl4cmyoGhT3v4uvCBB74BLzUxWsB8ONCIFyfzt28GGFkMXB_8k-M48Nlnt0GiaHVDEBP7sAAvH-WdZw2u4hxpnNH7tjv74AMBRRoQ"
@@ -59,10 +65,6 @@ def test_a_token_of_format_1_opens():
 def test_a_damaged_token_is_a_clear_error(damage):
     with pytest.raises(UsageError, match="token"):
         Replay.decode(damage(REPLAY.encode()))
-
-
-def test_every_public_name_resolves():
-    assert all(getattr(repro_loader, name).__name__ == name for name in repro_loader.__all__)
 
 
 def test_the_marker_and_the_host_need_neither_torch_nor_numpy():

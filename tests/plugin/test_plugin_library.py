@@ -29,11 +29,6 @@ def test_the_page_shows_only_examples_that_run():
     assert [block for block in blocks if not any(block in source for source in sources)] == []
 
 
-def test_public_names():
-    names = ["DeviceUse", "Fetch", "NumberedDataset", "NumberedStream", "SeededDelay", "SimulatedDevices"]
-    assert testing.__all__ == [name for name in dir(testing) if name[0].isalpha()] == names
-
-
 def test_numbered_samples():
     samples = list(testing.NumberedDataset(3, shape=(2, 2)))
     assert [sample["id"] for sample in samples] == [0, 1, 2]

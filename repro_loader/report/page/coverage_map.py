@@ -12,10 +12,10 @@ import numpy as np
 from repro_loader.checks import sweeps
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.identity import Ledger, ledgers, loaders_in
-from repro_loader.checks.statements import listed
 from repro_loader.scenario.profiles import DETAILED_SAMPLES
 from repro_loader.trace.events import reader_name
 from repro_loader.trace.trace import Trace
+from repro_loader.wording import listed
 
 _MOST_COLUMNS = 240
 _MOST_ROWS = 32

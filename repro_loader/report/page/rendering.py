@@ -18,9 +18,9 @@ from repro_loader.report.page import devices, matrix
 from repro_loader.report.page.coverage_map import coverage_of
 from repro_loader.report.page.timeline import timeline_of
 from repro_loader.scenario.options import Options
-from repro_loader.scenario.scenario import counted
 from repro_loader.trace.events import IdCounts
 from repro_loader.trace.trace import Trace
+from repro_loader.wording import counted
 
 _STATES = {"FAILED": "error", "NOT CHECKED": "not checked"}
 

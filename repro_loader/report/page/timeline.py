@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from repro_loader.checks.locks import overlapping_visits
-from repro_loader.checks.statements import listed
-from repro_loader.scenario.scenario import counted
 from repro_loader.trace.events import Batch, Delay, EpochStart, Event, Fetch, reader_name
 from repro_loader.trace.trace import Trace
+from repro_loader.wording import counted, listed
 
 _MOST_LANES = 64
 _MOST_SINGLE_MARKS = 1500  # beyond this, marks that nearly touch are drawn as one

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from repro_loader.checks import id_counts
-from repro_loader.checks.coverage import SINGLE_GPU
-from repro_loader.checks.statements import Fact, Note, Passed, Statements, Unchecked, listed, status
+from repro_loader.checks.single_gpu import SINGLE_GPU
+from repro_loader.checks.statements import Fact, Note, Passed, Statements, Unchecked, status
 from repro_loader.checks.steps import length_message, uneven_message
 from repro_loader.scenario.options import Options
-from repro_loader.scenario.scenario import counted
 from repro_loader.trace.events import IdCounts, VirtualFailure
 from repro_loader.trace.trace import Trace
+from repro_loader.wording import counted, listed
 
 NAMES = ("crash", "hang", "shard-overlap", "missing-samples", "uneven-ranks", "wrong-length")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from simulator import Outcome, run, trace
 
-from repro_loader.checks import virtual
+from repro_loader.checks import virtual_ranks
 from repro_loader.scenario.options import Options
 from repro_loader.trace.events import VirtualFailure
 from repro_loader.trace.shares import Shares, count_ids
@@ -19,17 +19,19 @@ def shares(*ids, declared=None):
 def judged(ours, usual=None, **options):
     usual, options = usual or shares(range(40)), Options(**options)
     counted = trace([count_ids(ours, usual, usual, 0)], run(len(ours.ids), virtual=True))
-    return Outcome(virtual.judge(counted, options), options)
+    return Outcome(virtual_ranks.judge(counted, options), options)
 
 
 def test_a_correct_sampler_passes():
-    assert judged(shares(range(20), range(20, 40))).passed(*virtual.NAMES)
-    assert judged(shares(range(40))).passed(*virtual.NAMES)
+    assert judged(shares(range(20), range(20, 40))).passed(*virtual_ranks.NAMES)
+    assert judged(shares(range(40))).passed(*virtual_ranks.NAMES)
 
 
 def test_a_failure_is_a_crash_and_a_skip_a_note():
     def failed(skipped):
-        return Outcome(virtual.judge(trace([VirtualFailure(0, "E", skipped, "a\nb", "s.py:1")], run(64)), Options()))
+        return Outcome(
+            virtual_ranks.judge(trace([VirtualFailure(0, "E", skipped, "a\nb", "s.py:1")], run(64)), Options())
+        )
 
     fact = failed(False).only("crash", "The pipeline failed: E")
     assert (fact.witness, fact.site) == (["a", "b"], "s.py:1")
