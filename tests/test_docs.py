@@ -84,7 +84,9 @@ def test_signatures_are_those_of_the_code():
     assert len(shown) > 10
     for name, parameters in shown:
         names = [part.strip(" *").partition("=")[0] for part in parameters.split(",") if part.strip(" *")]
-        assert names == list(inspect.signature(getattr(reference, name)).parameters), name
+        piece = getattr(reference, name)
+        actual = inspect.signature(piece.__init__ if isinstance(piece, type) else piece).parameters
+        assert names == [each for each in actual if each != "self"], name
 
 
 def anchors(page):

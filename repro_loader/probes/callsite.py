@@ -33,7 +33,8 @@ def origin(filename: str) -> Origin:
 def origin_of(value: Any) -> Origin:
     """Return who wrote a module, a class or a function."""
     name = value.__name__ if isinstance(value, type(sys)) else getattr(value, "__module__", None) or "builtins"
-    if name.partition(".")[0] in sys.stdlib_module_names:
+    # In the type of a Cython function, `__module__` is the slot that its instances use.
+    if not isinstance(name, str) or name.partition(".")[0] in sys.stdlib_module_names:
         return "python"
     # A class that was carried by value may have no module here.
     return origin(vars(sys.modules[name]).get("__file__") or "") if name in sys.modules else "user"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import pathlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -50,7 +51,9 @@ def reversing_listings() -> Iterator[None]:
     with Patches() as patches:
         patches.wrap(os, "listdir", lambda original, *args, **kwargs: _reversed(original(*args, **kwargs)))
         patches.wrap(os, "scandir", _scandir)
-        # From Python 3.13, `Path.glob` goes through a reference that was bound at import.
-        if globber := getattr(glob, "_StringGlobber", None):
-            patches.set(globber, "scandir", staticmethod(os.scandir))
+        # In Python 3.10, and again from 3.13, `Path` goes through references that were bound at import.
+        for holder in (getattr(pathlib, "_NormalAccessor", None), getattr(glob, "_StringGlobber", None)):
+            for name in ("listdir", "scandir"):
+                if hasattr(holder, name):
+                    patches.set(holder, name, staticmethod(getattr(os, name)))
         yield
