@@ -64,7 +64,7 @@ def _overlap(trace: Trace, count: int, witness: list[str]) -> Fact:
     message = f"The two pipelines have {counted(count, 'sample')} in common."
     if trace.scenario.seeding == "per-rank":
         message += " Ranks with different seeds disagree on the split: give it a generator of its own."
-    return Fact(_NAME, message, [trace], witness)
+    return Fact(_NAME, message, [trace], witness, cause="two-pipelines")
 
 
 def _judge_pair(sides: list[tuple[Evidence, Trace]]) -> Statement:

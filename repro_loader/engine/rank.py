@@ -31,6 +31,7 @@ from repro_loader.engine.virtual_ranks import run_virtually
 from repro_loader.probes import generator_kinds, install
 from repro_loader.probes.census import take_census
 from repro_loader.probes.context import emit, here
+from repro_loader.probes.definitions import note_definition
 from repro_loader.probes.imports import reporting_imports
 from repro_loader.probes.patching import Patches
 from repro_loader.probes.sections import marking_named_sections
@@ -120,6 +121,7 @@ class Rank:
             if not pipeline.accepts(target, dict(here.scenario.params)):  # it cannot be built before values are drawn
                 return
         if "virtual" in self.job.roles:
+            note_definition("target", target)
             run_virtually(self.job.load("virtual"), self._build_virtual)
             return
         counting = here.scenario.experiment == "leaks"

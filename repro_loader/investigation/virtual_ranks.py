@@ -10,7 +10,7 @@ from repro_loader.checks.statements import Fact, Statement
 from repro_loader.engine.runner import Runner
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import Event, Finished, IdCounts, NeedsRealRanks, VirtualFailure
+from repro_loader.trace.events import Definition, Event, Finished, IdCounts, NeedsRealRanks, VirtualFailure
 from repro_loader.trace.trace import Trace
 
 
@@ -21,7 +21,7 @@ def run_virtually(target: Any, options: Options, scenarios: Sequence[Scenario]) 
         (whole,) = runner.run([Scenario(fuzzing=scenarios[0].fuzzing)])
     if not whole.completed or whole.of(NeedsRealRanks):
         return next((event.reason for event in whole.of(NeedsRealRanks)), "it did not run to its end there")
-    events: list[list[Event]] = [[] for _ in scenarios]
+    events: list[list[Event]] = [[*whole.of(Definition)] for _ in scenarios]
     for tally in whole.of(IdCounts):
         events[tally.example] += [tally, Finished()]
     for failure in whole.of(VirtualFailure):

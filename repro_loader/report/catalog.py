@@ -170,6 +170,7 @@ FIXES = {
         "ShardedStream",
     ),
     "sampler-over-ranks": "Use a DistributedSampler, with the same seed and the same dataset on every rank.",
+    "two-pipelines": "Split the data once, with the same seed on every rank, and build both pipelines from that split.",
     "used-up": "An iterator runs only once. Make it anew in __iter__, not in __init__.",
     "hash-seed": "Sort a set before you iterate it, and replace hash() with zlib.crc32 or hashlib.",
     "listing": "Put sorted() around the listing.",
