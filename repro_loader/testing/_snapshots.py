@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import platform
+import sys
 from collections.abc import Iterable, Iterator
-from importlib import metadata
 from typing import Any
 
 from repro_loader import api
@@ -13,6 +13,11 @@ from repro_loader.testing._snapshot_file import Row, Snapshot
 from repro_loader.trace.digest import combine
 from repro_loader.trace.events import Imports
 from repro_loader.trace.trace import Pass, Trace
+
+if sys.version_info >= (3, 11):
+    from importlib import metadata
+else:  # Python 3.10 knows only the packages of distributions that setuptools built
+    import importlib_metadata as metadata
 
 # Later batches share rows that double in length, so that a file grows with the logarithm of the epoch.
 _SINGLE_BATCHES = 32
