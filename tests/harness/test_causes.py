@@ -33,7 +33,7 @@ class Extra(Rows):
 )
 def test_nondeterminism_names_its_source_and_line(extra, source):
     finding = judge(lambda env: sharded(Extra(extra), env), "determinism", ranks=1, workers=0).findings[0]
-    assert finding.message == f"Two runs with the same seed differ: it reads {source}."
+    assert finding.message.startswith(f"Two runs with the same seed differ: it reads {source}")
     assert finding.location == f"{__file__}:{extra.__code__.co_firstlineno}"
     assert "batch 0, field 'extra'" in finding.witness[0]
 

@@ -1,4 +1,6 @@
+import functools
 import math
+import operator
 from typing import Annotated, Literal
 
 import hypothesis
@@ -30,7 +32,8 @@ class NaiveMixedBatch(Sampler):
     """Splits the ranks among datasets by ratio. Each of its three faults can be switched on alone."""
 
     def __init__(self, lengths, ratios, env, fault):
-        assert sum(ratios) == 1 if fault == "sum" else math.isclose(sum(ratios), 1)
+        total = functools.reduce(operator.add, ratios)  # from Python 3.12, `sum` corrects its own rounding
+        assert total == 1 if fault == "sum" else math.isclose(total, 1)
         shares = [math.ceil(ratio * env.world_size) for ratio in ratios]
         while fault != "rounding" and sum(shares) > env.world_size:
             shares[shares.index(max(shares))] -= 1
