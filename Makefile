@@ -7,13 +7,16 @@ PIP := $(BIN)/python -m pip install --quiet
 # Each rank imports the tests' modules afresh, and would otherwise compile them too.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench mutate dist
+.PHONY: demo test test-slow lint bench mutate dist
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo/run_demo.py
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -62,6 +62,7 @@ def test_page_runs(page, tmp_path, monkeypatch, capsys):
         pytest.skip(f"{absent[0]} is not installed")
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    Path("pyproject.toml").write_text('[tool.repro-loader]\nprofile = "quick"\n')
     untried = set()
     for language, text in blocks(page):
         if language == "python":

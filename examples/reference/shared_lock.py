@@ -1,7 +1,11 @@
-"""Four ranks with three workers each, all spawned, take turns at one resource and print their twelve intervals."""
+"""Four ranks with three workers each take turns at one resource and print their twelve intervals.
+
+All are spawned, unless the command line names another start method.
+"""
 
 import itertools
 import multiprocessing
+import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -11,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from repro_loader.reference import LockedDataset
 
 RANKS, WORKERS = 4, 3
+START = sys.argv[1] if sys.argv[1:] else "spawn"
 
 
 class Tape(Dataset):
@@ -29,12 +34,12 @@ def run_rank(rank):
     warnings.filterwarnings("ignore", "This DataLoader will create")
     # Nothing is handed down from the parent: the name alone makes this one lock, as it would under torchrun.
     dataset = LockedDataset(Tape(), "example-tape")
-    loader = DataLoader(dataset, batch_size=None, num_workers=WORKERS, multiprocessing_context="spawn")
+    loader = DataLoader(dataset, batch_size=None, num_workers=WORKERS, multiprocessing_context=START)
     return [(start, end, rank, worker) for start, end, worker in loader]
 
 
 def main():
-    with ProcessPoolExecutor(RANKS, multiprocessing.get_context("spawn")) as ranks:
+    with ProcessPoolExecutor(RANKS, multiprocessing.get_context(START)) as ranks:
         intervals = sorted(itertools.chain.from_iterable(ranks.map(run_rank, range(RANKS))))
     origin = intervals[0][0]
     for start, end, rank, worker in intervals:

@@ -14,6 +14,7 @@ import repro_loader
 
 HERE = Path(__file__).parent
 STORED_IN_FILES = ("webdataset", "h5py", "lmdb")
+SLOW_TO_IMPORT = ("accelerate", "albumentations", "datasets", "lightning", "monai")
 ENDLESS = {"max_batches": 30}
 ONE_RANK = {"ranks": 1}
 NO_WORKERS = {"ranks": (1, 2), "workers": 0}
@@ -60,7 +61,10 @@ def where_installed(cases):
             target,
             *rest,
             id=f"{library}-{target}",
-            marks=pytest.mark.skipif(find_spec(library) is None, reason=f"{library} is not installed"),
+            marks=[
+                pytest.mark.skipif(find_spec(library) is None, reason=f"{library} is not installed"),
+                *[pytest.mark.slow] * (library in SLOW_TO_IMPORT),
+            ],
         )
         for library, target, *rest in cases
     ]

@@ -24,7 +24,8 @@ ENDINGS = {
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
 def test_example(name):
-    result = subprocess.run([sys.executable, EXAMPLES / f"{name}.py"], capture_output=True, text=True)
+    arguments = ["fork"] * (name == "shared_lock")  # sixteen spawned processes would each import torch
+    result = subprocess.run([sys.executable, EXAMPLES / f"{name}.py", *arguments], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     for line, ending in zip(result.stdout.splitlines(), ENDINGS[name], strict=True):
         assert line.endswith(ending)

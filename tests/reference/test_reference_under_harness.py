@@ -8,9 +8,11 @@ from reference_targets import BROKEN, TARGETS
 from repro_loader import check
 
 PROFILE = os.environ.get("REFERENCE_PROFILE", "quick")
+VARIANTS = ("_persistent", "_then_sharded", "_round_robin", "_drop", "_exact")
+CASES = [pytest.param(each, marks=[pytest.mark.slow] * each.__name__.endswith(VARIANTS)) for each in TARGETS]
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.__name__)
+@pytest.mark.parametrize("target", CASES, ids=lambda target: target.__name__)
 def test_a_piece_passes(target):
     report = check(target, profile=PROFILE, strict=True, **TARGETS[target])
     report.raise_for_errors()

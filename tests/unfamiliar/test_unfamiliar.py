@@ -9,6 +9,8 @@ import pytest
 
 import repro_loader
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 QUICK = {"profile": "quick"}
 FORKED = {"start": "fork", "workers": (0, 2)}
