@@ -78,7 +78,7 @@ def _kill(victims: list[psutil.Process]) -> None:
     for process in victims:
         with suppress(psutil.Error):
             process.kill()  # psutil first makes sure that the id has not passed to another process
-    for process in victims:
+    for process in victims if os.name == "posix" else ():  # Windows would take the id for a handle
         with suppress(OSError):
             os.waitpid(process.pid, 0)
         # torch names a tensor's shared memory for a moment before it unlinks it.
