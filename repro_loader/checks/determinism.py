@@ -69,6 +69,7 @@ def _noise(evidence: Evidence) -> Iterator[Fact]:
     if not unstable:
         return
     (base, rerun, witness), also = unstable[0], [each for pair in unstable for each in pair[:2]]
+    also += [delayed for usual, delayed in evidence.pairs(delays=None) if batch_difference(usual, delayed)]
     alone = [trace for trace in evidence.plain if trace.scenario.readers == 1]
     for trace in alone[:1] + [trace for trace in alone if trace.scenario.workers][:1]:
         if base.scenario.readers > 1:
