@@ -99,4 +99,5 @@ def test_a_pipeline_that_delivers_nothing_proves_nothing():
 def test_a_sampler_cannot_be_compared_with_a_loader():
     sampler = part(range(8), keyed=True, visible=False, built={"kind": "sampler"})
     for sides in ((sampler, part(range(8))), (part(range(8)), sampler)):
-        assert compared(*sides).verdict.checks["shard-overlap"][0] == "not-checked"
+        status, reason = compared(*sides).verdict.checks["shard-overlap"]
+        assert (status, "only one of the two is a sampler" in reason) == ("not-checked", True)
