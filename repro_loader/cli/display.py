@@ -29,9 +29,12 @@ _STYLES = {
 def showing_progress() -> Iterator[Progress]:
     """Show a bar on a terminal, and nothing in a pipe."""
     console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda done, known, scenario: None
+        return
     label = bars.TextColumn("{task.description}", markup=False)
     parts = (bars.SpinnerColumn(), bars.BarColumn(20), bars.MofNCompleteColumn(), bars.TimeElapsedColumn(), label)
-    with bars.Progress(*parts, console=console, transient=True, disable=not console.is_terminal) as display:
+    with bars.Progress(*parts, console=console, transient=True) as display:
         task = display.add_task("starting", total=None)
 
         def update(done: int, known: int, scenario: Scenario) -> None:

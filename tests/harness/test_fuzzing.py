@@ -21,11 +21,11 @@ from repro_loader.investigation.replaying import replay
 
 @pytest.fixture(autouse=True)
 def database():
-    before = settings.get_current_profile_name()
+    settings.register_profile("before fuzzing", settings.default)
     settings.register_profile("fuzzing", database=InMemoryExampleDatabase(), derandomize=False)
     settings.load_profile("fuzzing")
     yield settings().database
-    settings.load_profile(before)
+    settings.load_profile("before fuzzing")
 
 
 class NaiveMixedBatch(Sampler):
