@@ -14,6 +14,9 @@ class Records(Dataset[bytes]):
     def __init__(self) -> None:
         self.descriptor = os.open(__file__, os.O_RDONLY)
 
+    def __del__(self) -> None:
+        os.close(self.descriptor)
+
     def __len__(self) -> int:
         return 24
 
