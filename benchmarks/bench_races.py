@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from repro_loader.checks.registry import FAMILY_OF
 from repro_loader.investigation.checking import investigate
 from repro_loader.investigation.replaying import replay
-from repro_loader.scenario.names import FAMILY_OF
 from repro_loader.scenario.options import Options
 
 from ._measure import PIPELINES

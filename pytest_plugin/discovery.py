@@ -20,17 +20,23 @@ from typing import Any
 
 import pytest
 
-from repro_loader.engine.job import name_of
-from repro_loader.probes.callsite import origin
-from repro_loader.report.text import plain
+from repro_loader.facade import (
+    CannotRun,
+    Capture,
+    StandIns,
+    Watcher,
+    capture,
+    examine,
+    name_of,
+    obstacle,
+    origin,
+    plain,
+)
 
-from . import examination, settings, sharing
-from .capture import Capture, capture
+from . import settings, sharing
 from .marker import Choices, choices_for
 from .recorder import RECORDER
 from .results import Result, set_replay_commands
-from .stand_ins import StandIns
-from .watching import Watcher
 
 _MOST_PER_LINE = 4  # in one test; a loop or `@given` can build hundreds, and a check takes seconds
 _PLUGIN = os.path.join(os.path.dirname(__file__), "")
@@ -148,7 +154,7 @@ class Discovery:
 
     def _check(self, item: pytest.Item, test: _Test, found: Capture) -> str:
         """Record the loader's result, and return the text of the failure if it has errors."""
-        if reason := examination.obstacle(found) if test.passed else "its test did not pass":
+        if reason := obstacle(found) if test.passed else "its test did not pass":
             self._config.stash[RECORDER].add(Result(plain(found.title), skipped=plain(reason)))
             return ""
         if hasattr(item.ihook, "pytest_timeout_cancel_timer"):  # pytest-timeout's limit is for the test, not for us
@@ -158,13 +164,13 @@ class Discovery:
         result = shared.replayed_by(settings.rerun_command(item))
         result.title, result.identity = plain(found.title), key
         self._config.stash[RECORDER].add(result, test.choices.allowances)
-        return _failure_text(result) if result.errors else ""
+        return _failure_text(result) if result.errors else "\n".join(result.unmet)
 
     def _examine(self, item: pytest.Item, found: Capture, choices: Choices) -> Result:
         try:
             with sharing.turn_to_launch(self._config):
-                report = examination.examine(found, choices)
-        except examination.CannotRun as error:
+                report = examine(found, choices.options, choices.own)
+        except CannotRun as error:
             return Result(found.title, skipped=plain(str(error)))
         except Exception as error:  # the test's fixtures are still in force, and may forbid sockets or processes
             return Result(found.title, skipped=plain(f"the check could not run ({type(error).__name__}: {error})"))

@@ -7,16 +7,9 @@ from typing import Any, TypeVar
 
 import pytest
 
-from repro_loader import api
-from repro_loader.engine.job import name_of
-from repro_loader.errors import CheckFailed, NotChecked, ReproLoaderError, UsageError
-from repro_loader.investigation.replaying import replay
-from repro_loader.report.model import Report
-from repro_loader.report.text import plain
-from repro_loader.scenario.options import Options
-from repro_loader.scenario.scenario import Scenario
-from repro_loader.scenario.token import Replay, command_for
-from repro_loader.trace.trace import Trace
+import repro_loader as api
+from repro_loader import CheckFailed, NotChecked, Report, ReproLoaderError, Scenario, Trace, UsageError
+from repro_loader.facade import Options, Replay, command_for, is_unchecked, name_of, plain, replay
 
 from . import settings
 from .marker import Choices, choices_for, owner_name
@@ -35,7 +28,7 @@ _SNAPSHOT_DEFAULTS = ("setup", "ignore", "timeout")
 def _or_raise(check: Callable[..., Report], target: Any, **options: Any) -> Report:
     report = check(target, **options)
     report.raise_for_errors()
-    if not any(each.status == "passed" for each in report.checks):
+    if is_unchecked(report):
         raise NotChecked(f"{report.target}: no scenario ran. {' '.join(report.notes[:1])}", report)
     return report
 
@@ -98,13 +91,13 @@ class Repro:
         __tracebackhide__ = True
         record = api.record
         if devices:
-            from repro_loader.testing._runs import record_on_devices as record
+            from repro_loader.facade import record_on_devices as record
         return self._call(lambda: record(target, **self._single_run(scenario, options)))
 
     def run(self, function: Callable[..., T], scenario: Scenario | None = None, **options: Any) -> list[T]:
         """Call `function(env)` on each rank of a real process group, by default two, and return the results."""
         __tracebackhide__ = True
-        from repro_loader.testing._runs import run_on_ranks
+        from repro_loader.facade import run_on_ranks
 
         return self._call(lambda: run_on_ranks(function, **{"ranks": 2, **self._single_run(scenario, options)}))
 
@@ -117,7 +110,7 @@ class Repro:
             raise error.with_traceback(None) from None
 
     def _snapshot(self, target: Any, name: str, options: dict[str, Any]) -> None:
-        from repro_loader.testing._snapshots import Recording
+        from repro_loader.facade import Recording
 
         from .snapshots import compare_or_store, path_of
 

@@ -10,8 +10,8 @@ import pytest
 from . import settings
 
 if TYPE_CHECKING:
+    from repro_loader import Scenario
     from repro_loader.reference import SharedLock
-    from repro_loader.scenario.scenario import Scenario
     from repro_loader.testing import SeededDelay, SimulatedDevices
 
     from .fixture import Repro

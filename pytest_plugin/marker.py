@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from repro_loader.errors import UsageError
-from repro_loader.scenario.options import Options
+from repro_loader import UsageError
+from repro_loader.facade import Options
 
 from . import settings
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import pytest
 
-from repro_loader.errors import ReproLoaderError, UsageError
-from repro_loader.investigation.replaying import replay
-from repro_loader.scenario.token import Replay
+from repro_loader import ReproLoaderError, UsageError
+from repro_loader.facade import Replay, replay
 
 from . import settings
 from .recorder import RECORDER

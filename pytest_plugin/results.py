@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from repro_loader.report import text
-from repro_loader.report.model import Finding, Report
-from repro_loader.report.text import plain
+from repro_loader import Finding, Report
+from repro_loader.facade import finding_lines, plain, replay_line, unmet_lines
 
 
 @dataclass
@@ -18,6 +17,7 @@ class Result:
     remark: str = ""  # something that was done in place of a check, such as storing a snapshot
     errors: dict[str, list[str]] = field(default_factory=dict)  # by name, the lines of each finding
     warnings: dict[str, list[str]] = field(default_factory=dict)
+    unmet: list[str] = field(default_factory=list)  # a line for each required check that has not passed
     allowed: dict[str, str] = field(default_factory=dict)
     checks: list[str] = field(default_factory=list)
     unchecked: dict[str, str] = field(default_factory=dict)  # by name, the reason
@@ -27,14 +27,14 @@ class Result:
 
     @classmethod
     def of(cls, report: Report, *, with_html: bool = False) -> Result:
-        result = cls(plain(report.target), notes=list(map(plain, report.notes)))
+        result = cls(plain(report.target), notes=list(map(plain, report.notes)), unmet=list(unmet_lines(report)))
         if with_html:
-            from repro_loader.report.page.rendering import body_of
+            from repro_loader.facade import body_of
 
             result.html = body_of(report)
         for finding in report.findings:
             group = result.errors if finding.severity == "error" else result.warnings
-            group[finding.name] = list(text.finding_lines(finding))
+            group[finding.name] = list(finding_lines(finding))
         result.allowed = {finding.name: plain(finding.message) for finding in report.allowed}
         unchecked = {check.name: plain(check.reason) for check in report.checks if check.status == "not-checked"}
         if len(unchecked) == len(report.checks):
@@ -50,12 +50,14 @@ class Result:
 
     @property
     def state(self) -> str:
-        return "not checked" if self.skipped else "error" if self.errors else "warning" if self.warnings else "passed"
+        if self.errors or self.unmet:
+            return "error"
+        return "not checked" if self.skipped else "warning" if self.warnings else "passed"
 
     def replayed_by(self, command: str) -> Result:
         """Return the result for another test that uses the same loader. A finding's last line is its command."""
         errors, warnings = (
-            {name: [*lines[:-1], text.replay_line(command)] for name, lines in group.items()}
+            {name: [*lines[:-1], replay_line(command)] for name, lines in group.items()}
             for group in (self.errors, self.warnings)
         )
         return replace(self, errors=errors, warnings=warnings)

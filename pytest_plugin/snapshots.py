@@ -9,10 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from repro_loader.errors import UsageError
-from repro_loader.report.text import plain
-from repro_loader.testing._snapshot_file import Snapshot
-from repro_loader.testing._snapshots import Recording
+from repro_loader import UsageError
+from repro_loader.facade import Recording, Snapshot, plain
 
 FOLDER = "__repro_snapshots__"
 _UPDATE = "--repro-loader-update-snapshots"

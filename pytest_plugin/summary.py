@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from repro_loader.report.text import plain
-from repro_loader.wording import counted
+from repro_loader.facade import counted, plain
 
 from .results import Result
 
@@ -66,6 +65,7 @@ def _listing(entries: list[Entry], verbosity: int) -> Iterator[str]:
 def _details(result: Result, verbosity: int) -> Iterator[str]:
     yield from filter(None, [result.remark, result.skipped and f"not checked: {result.skipped}"])
     yield from (lines[0] for lines in result.errors.values())  # the test's failure shows the rest
+    yield from result.unmet
     for lines in result.warnings.values():
         yield from lines if verbosity > 0 else lines[:1]
     reasons = {name: reason for _, name, reason in result.allowances}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,13 +10,15 @@ from typing import Any
 
 import pytest
 
-from repro_loader.errors import CheckFailed, ReproLoaderError, UsageError
-from repro_loader.scenario.config import Target, find_config, read_targets
+from repro_loader import CheckFailed, ReproLoaderError, UsageError
+from repro_loader.facade import Target, find_config, read_targets
 
 
 def register(config: pytest.Config) -> None:
     file = find_config(config.rootpath)
-    if file is None or b"repro-loader" not in file.read_bytes():  # otherwise its faults are not ours to report
+    if file is None or not re.search(
+        rb"(?i)repro.?loader", file.read_bytes()
+    ):  # otherwise its faults are not ours to report
         return
     try:
         targets = read_targets(file)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from repro_loader.checks.registry import FAMILIES
 from repro_loader.errors import NotChecked, UsageError
 from repro_loader.investigation.checking import investigate, investigate_disjoint, investigate_scenario
 from repro_loader.report.model import Report
-from repro_loader.scenario.names import FAMILIES
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import Delays, Scenario
 from repro_loader.trace.trace import Trace
@@ -23,16 +23,19 @@ def _given_scenario(options: dict[str, Any]) -> Scenario | None:
 
 def _investigate(target: Any, options: dict[str, Any], families: Collection[str]) -> Report:
     if scenario := _given_scenario(options):
-        return investigate_scenario(target, Options.parse({**options, "seed": scenario.seed}), families, scenario)
+        nodes = {"nodes": scenario.nodes} if scenario.nodes_in_use > 1 else {}
+        return investigate_scenario(
+            target, Options.parse({**options, **nodes, "seed": scenario.seed}), families, scenario
+        )
     return investigate(target, Options.parse(options), families)
 
 
 def check(target: Any, **options: Any) -> Report:
     """Run every check on `target` and return the report. It does not raise for findings: see `Report.ok`.
 
-    The target is a loader, dataset or sampler, a function of `env` that returns one, a generator function that is your
-    own loop, or `"FILE.py:FUNCTION"`. The options are those of `repro-loader check`. With `scenario=`, that one
-    scenario is checked instead of the matrix.
+    The target is a loader, dataset, sampler or any source of batches, a function of `env` that returns one, a generator
+    function that is your own loop, or `"FILE.py:FUNCTION"`. The options are those of `repro-loader check`. With
+    `scenario=`, that one scenario is checked instead of the matrix.
     """
     return _investigate(target, options, FAMILIES)
 
@@ -97,7 +100,8 @@ def record(target: Any, **options: Any) -> Trace:
         **{name: values[0] for name, values in counts.items()},
         delays={"off": None, "stalls": Delays("stall-worker")}.get(parsed.delays, Delays("jitter")),
     )
-    report = investigate(target, Options.parse({**parsed.given(), "seeding": scenario.seeding}), [], [scenario])
+    chosen = {"seeding": scenario.seeding, "nodes": scenario.nodes_in_use, "require": None}
+    report = investigate(target, Options.parse({**parsed.given(), **chosen}), [], [scenario])
     report.raise_for_errors()
     if not report.traces[0].completed:
         raise NotChecked(f"{report.target}: {report.notes[0]}", report)

@@ -9,12 +9,10 @@ from pathlib import Path
 import pytest
 
 from repro_loader import UsageError
-from repro_loader.checks.circumstances import CIRCUMSTANCES
+from repro_loader.checks.registry import FAMILY_OF, FINDINGS
 from repro_loader.investigation.checking import investigate
-from repro_loader.report.catalog import CATALOG
 from repro_loader.report.explain import explain, findings_page
 from repro_loader.report.text import finding_lines
-from repro_loader.scenario.names import FAMILY_OF
 from repro_loader.scenario.options import Options
 
 # Patterns for the message, and for the witness with its location.
@@ -107,15 +105,11 @@ def test_every_example_belongs_to_a_finding():
     assert files == {"__init__.py", *(f"{name.replace('-', '_')}.py" for name in FAMILY_OF)}
 
 
-def test_circumstances_name_real_findings():
-    assert {name for each in CIRCUMSTANCES.values() for name in each.findings} <= FAMILY_OF.keys()
-
-
 @pytest.mark.parametrize("name", FAMILY_OF)
 def test_explanation_has_meaning_fix_example_and_ways_to_allow(name):
     words = " ".join(explain(name).split())
     ways = (f"--allow {name}", f'allow=["{name}"]', f'allow = ["{name}"]')
-    for part in (CATALOG[name].meaning, CATALOG[name].fix, "def broken(env: Env)", "def fixed(env: Env)", *ways):
+    for part in (FINDINGS[name].meaning, FINDINGS[name].fix, "def broken(env: Env)", "def fixed(env: Env)", *ways):
         assert part in words
 
 

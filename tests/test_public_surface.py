@@ -28,15 +28,16 @@ EXPORTS = {
 }
 MEMBERS = {
     Repro: f"{ASSERTIONS} check fuzz record run snapshot",
-    repro_loader.Report: "allowed checks findings notes ok raise_for_errors seconds seed target to_html to_json traces",
+    repro_loader.Report: "allowed checks findings notes ok raise_for_errors seconds seed target to_html to_json traces "
+    "unmet",
     repro_loader.Finding: "fix location look_at message name regression_test replay replay_command scenario severity "
     "to_json witness",
-    repro_loader.Env: "data_rank data_world_size device epochs lock num_workers persistent_workers prefetch_factor "
-    "rank resume_at section seed shared skip start_method world_size",
+    repro_loader.Env: "data_rank data_world_size device epochs local_rank local_world_size lock node_rank num_workers "
+    "persistent_workers prefetch_factor rank resume_at section seed shared skip start_method world_size",
 }
 OPTIONS = (
-    "allow coverage delays epochs ignore key max-batches profile ranks replicas resume-ranks resume-workers sections "
-    "seed seeding setup start strict timeout virtual-ranks workers"
+    "allow coverage delays epochs ignore key max-batches nodes profile ranks replicas require resume-ranks "
+    "resume-workers sections seed seeding setup start strict timeout virtual-ranks workers"
 )
 
 

@@ -30,6 +30,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CHECKS, TESTS = ROOT / "repro_loader" / "checks", ROOT / "tests" / "checks"
 TIERS = ("verdict", "operator")
 SECONDS_FOR_A_TEST = 5
+NO_RULES = ("check", "registry", "shapes")  # They judge nothing.
 
 STATEMENTS = ("Fact", "Passed", "Unchecked", "Note")
 OPPOSITES = [(ast.Eq, ast.NotEq), (ast.Is, ast.IsNot), (ast.In, ast.NotIn), (ast.And, ast.Or), (ast.Add, ast.Sub)]
@@ -69,7 +70,7 @@ def verdict_changes(node: ast.AST, function: ast.FunctionDef | None) -> Iterator
     elif isinstance(node, (ast.Yield, ast.YieldFrom)) and function and function.returns:
         if ast.unparse(function.returns) in ("Statements", "Iterator[Fact]"):
             yield "(yield from ())"
-    elif isinstance(node, ast.Attribute) and node.attr == "judge" and function is None:  # in `families.CHECKS`
+    elif isinstance(node, ast.Name) and node.id == "judge" and function is None:  # in the module's `CHECK`
         yield "(lambda evidence: ())"
 
 
@@ -115,15 +116,14 @@ def silenced(statement: Any) -> Any:
 
 def install(module: ModuleType, code: CodeType | str) -> None:
     """Run `code` as the module, and redirect the names that the checks and the tests have imported from it."""
-    families, verdict = (sys.modules[f"repro_loader.checks.{name}"] for name in ("families", "verdict"))
+    registry, verdict = sys.modules["repro_loader.checks.registry"], sys.modules["repro_loader.investigation.verdict"]
     old = {name: value for name, value in vars(module).items() if not name.startswith("__")}
     vars(module)["_silenced"] = silenced
     exec(code, vars(module))
     for other in list(sys.modules.values()):
         if str(vars(other).get("__file__")).startswith((str(CHECKS), str(TESTS))):
             vars(other).update({name: vars(module)[name] for name in old if vars(other).get(name, old) is old[name]})
-    if module is not families:
-        importlib.reload(families)  # its table holds the old functions
+    importlib.reload(registry)  # Its tables hold the old functions.
     decide = verdict.decide
     verdict.decide = lambda said, *rest: decide([each for each in said if type(each).__name__ != "Silenced"], *rest)
 
@@ -189,7 +189,7 @@ def try_module(name: str, tests: list[Test]) -> Counter[tuple[str, bool]]:
 
 
 def main() -> int:
-    known, began = sorted(path.stem for path in CHECKS.glob("[a-z]*.py")), time.monotonic()
+    known, began = sorted(path.stem for path in CHECKS.glob("[a-z]*.py") if path.stem not in NO_RULES), time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("modules", nargs="*", metavar="MODULE", help=f"any of {', '.join(known)}; by default all")
     names = parser.parse_args().modules or known

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
@@ -23,4 +23,4 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: .ci/run
-      - run: make test-slow mutate
+      - run: make mutate

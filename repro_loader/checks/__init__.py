@@ -1,1 +1,1 @@
-"""Pure functions from traces to facts, one module for each family of findings."""
+"""Each module that has a `CHECK` plans runs, judges their traces and describes its findings."""

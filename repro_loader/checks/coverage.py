@@ -1,227 +1,600 @@
-"""Each epoch, the ranks and workers together must deliver the data as the coverage policy says."""
+"""Each epoch, the ranks and workers together must deliver the data as the coverage policy says.
+
+The baseline shows what the data is, and in which way the pipeline goes through it:
+
+- In whole passes. Each run's epoch is then held against the baseline's, and the policy is an allowance on their diff.
+- By drawing, with replacement or another subset each time. Any samples may then come, but readers must not be copies.
+- Without end, or beyond what was read. Only the first pass, or what was read of it, can then be judged.
+"""
 
 from __future__ import annotations
 
+import math
+import os
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
-from repro_loader.checks import first_pass, sweeps
-from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.identity import Ledger, ledgers, loaders_in
-from repro_loader.checks.single_gpu import SINGLE_GPU, ignores_ranks
-from repro_loader.checks.statements import Fact, Note, Passed, Statements, Unchecked
-from repro_loader.checks.tally import (
-    ANY_NOTE,
-    COUNTS_ALONE_NOTE,
-    NAMES,
-    SMALLEST_EXPECTED_SHARE,
-    Tally,
-    copies,
-    copies_message,
-    idle_message,
-    is_by_design,
-    tail_note,
+import numpy as np
+
+from repro_loader.checks.check import (
+    ORDER,
+    Check,
+    Circumstance,
+    Fact,
+    FindingType,
+    Note,
+    Passed,
+    Statement,
+    Statements,
+    Unchecked,
+    or_use,
 )
-from repro_loader.trace.events import Fetch
+from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.shapes import Shapes
+from repro_loader.samples import chance
+from repro_loader.samples.diff import Diff, Tally, among, diff, distinct, repeats_in, until_repeat
+from repro_loader.samples.identity import FEWEST_IDS, Identity, is_telling
+from repro_loader.samples.table import Reader, Table
+from repro_loader.samples.views import is_drawn_from
+from repro_loader.scenario.scenario import Scenario
+from repro_loader.trace.events import Loader, Unobservable
+from repro_loader.trace.rows import INDEX, Column, concatenated
 from repro_loader.trace.trace import Trace
-from repro_loader.wording import counted
+from repro_loader.wording import counted, listed
 
+OVERLAP, MISSING = NAMES = ("shard-overlap", "missing-samples")
+SINGLE_GPU = (
+    "every rank delivers all the data, as a single-GPU pipeline would; "
+    "if it is meant for several ranks, pass ranks= (--ranks 1,2)"
+)
+SAME_TAIL = Circumstance(
+    "warning",
+    condition="a shuffled pipeline drops the same tail in every epoch",
+    remark="Shuffle before cutting the tail off.",
+)
+
+_UNREAD = "only a prefix of each epoch was read; raise max_batches= to read it all"
+_DRAWN = 'the samples are drawn at random, so none is due; coverage="any" accepts that'
 _EPOCHS_TO_RULE_OUT_CHANCE = 6
+_COMPARED_FOR_COPIES = 64  # samples at the start of each reader's share
+_MOST_PASSES = 8  # that are looked at to tell a cycle from replacement
+# A stream's reader with a smaller share begins its second pass early, so this share of a first pass may repeat.
+_UNEQUAL_SHARES = 0.1
+_WITNESSES, _NAMED = 3, 8
+
+
+@dataclass
+class Epoch:
+    """One epoch of one run, with its samples named. If names are not reliable, all samples have the same one."""
+
+    identity: Identity
+    trace: Trace
+    number: int
+
+    @cached_property
+    def table(self) -> Table:
+        return self.identity.table(self.trace, self.number)
+
+    @cached_property
+    def names(self) -> Column:
+        return self.identity.names(self.table) if self.identity.reliable else np.zeros(len(self.table), np.uint8)
+
+    @cached_property
+    def shares(self) -> list[Column]:
+        """The names that each reader delivered."""
+        return [self.names[rows] for rows in self.table.by_reader().values() if len(rows)]
+
+    @cached_property
+    def own_repeats(self) -> int:
+        return sum(map(repeats_in, self.shares))
+
+    @cached_property
+    def due(self) -> Column:
+        """For a baseline, what any run must deliver. Only what one reader repeats can be equal samples in the data."""
+        return distinct(self.names) if self.identity.is_exact or not self.own_repeats else self.names
+
+    @cached_property
+    def dataset_size(self) -> int | None:
+        """For a baseline, the length of the dataset, unless it keeps to a part or each rank has one of its own."""
+        loaders = self.table.loaders
+        if self.identity.fields != (INDEX,) or not loaders or loaders[0].size is None:
+            return None
+        if self.trace.is_distributed and any(each.size != sum(each.parts) for each in loaders):
+            return None
+        return loaders[0].size if loaders[0].size - len(self.names) < self.table.tail else None
+
+    @cached_property
+    def pass_length(self) -> int | None:
+        """For a baseline that goes through its data again and again, how many samples that is."""
+        if not self.identity.reliable or self.own_repeats < self.table.tail:
+            return None
+        log_chance = 0.0
+        for share in self.shares:
+            population = len(distinct(share))
+            for _ in range(_MOST_PASSES):
+                length = until_repeat(share[: population + 1])
+                if length < len(share) and length <= population - min(self.table.tail, population / 2):
+                    break
+                log_chance, share = log_chance + chance.log_chance_of_no_repeat(length, population), share[length:]
+        return len(distinct(self.names)) if chance.is_too_rare(log_chance) else None
+
+    def label(self, name: int) -> str:
+        if self.identity.fields == (INDEX,):
+            return str(name)
+        rows = np.flatnonzero(self.names == name).tolist()
+        readable = [row for row in rows[:_NAMED] if row in self.table.rows.shown] or rows
+        return self.identity.label(self.table, readable[0]) if readable else str(name)
+
+    def never_delivered(self, lost: Column) -> list[str]:
+        """For a baseline, name a few of its samples. Digests have no order of their own, so they come in its order."""
+        first = lost if self.identity.is_exact else self.names[among(self.names, lost)]
+        named = list(dict.fromkeys(first[: _NAMED**2].tolist()))[:_NAMED]
+        more = f" and {len(lost) - len(named)} more" if len(lost) > len(named) else ""
+        return [f"never delivered: {', '.join(map(self.label, named))}{more}"] if named else []
+
+    def holders(self, repeated: Column) -> list[str]:
+        """Say who delivered a few of the samples, the earliest first."""
+        earliest = self.names[among(self.names, repeated)][: _WITNESSES * _NAMED].tolist()
+        return [
+            f"sample {self.label(name)} came from "
+            + listed(map(self.table.origin, np.flatnonzero(self.names == name)[:_COMPARED_FOR_COPIES].tolist()), 3)
+            for name in list(dict.fromkeys(earliest))[:_WITNESSES]
+        ]
+
+
+@dataclass
+class Balance:
+    """An epoch held against the baseline's."""
+
+    usual: Epoch
+    ours: Epoch
+
+    @cached_property
+    def diff(self) -> Diff:
+        return diff(self.usual.due, self.ours.names)
+
+    @property
+    def size(self) -> int:
+        return self.usual.dataset_size or len(self.usual.due)
+
+    @cached_property
+    def repeats(self) -> int:
+        # What the baseline dropped from its last batch may turn up here, and may equal another sample.
+        may_be_equal = self.usual.own_repeats and not self.ours.identity.is_exact and self.usual.table.may_have_dropped
+        return max(0, len(self.diff.repeated) - (self.usual.table.tail - 1 if may_be_equal else 0))
+
+    @property
+    def missing(self) -> int:
+        """A sample that the baseline lacks makes up for one that is lost."""
+        return max(0, self.size - len(self.ours.names) + self.repeats)
+
+    @property
+    def tail(self) -> int:
+        return self.ours.table.tail
+
+    def breach(self, policy: str) -> str | None:
+        """Return the name of the finding, if the policy does not allow this epoch."""
+        table, missing = self.ours.table, self.missing if self.ours.table.complete else 0
+        most_repeats = self.tail - 1 if policy in ("padded", "auto") else 0
+        most_missing = self.tail - 1 if policy in ("dropped", "auto") else 0
+        if policy == "auto" and missing:
+            # Padding evens out the ranks, and dropping the last batch may then cut something else.
+            dropped = table.drop_last or (table.may_have_dropped and missing > self.repeats)
+            most_repeats = len(table.passes) - 1 if dropped else 0
+        if self.repeats > most_repeats:
+            return OVERLAP
+        return MISSING if missing > most_missing else None
+
+    @property
+    def lost(self) -> Column:
+        size, loaders = self.usual.dataset_size, self.usual.table.loaders
+        if size and size == sum(loaders[0].parts):
+            return diff(np.arange(size, dtype=np.uint32), self.ours.names).lost
+        return distinct(self.diff.lost)
+
+    def gaps(self) -> list[str]:
+        if not self.ours.identity.reliable:
+            return [listed(f"{reader} gave {len(rows)}" for reader, rows in self.ours.table.by_reader().items())]
+        return self.usual.never_delivered(self.lost)
+
+
+def baseline_epoch(evidence: Evidence, number: int) -> Epoch:
+    identity, baseline = evidence.identity, evidence.baseline
+    number = min(number, len(baseline.epochs) - 1)
+    return evidence.remember((identity, baseline, number), lambda: Epoch(identity, baseline, number))
 
 
 def judge(evidence: Evidence) -> Statements:
+    if not evidence.plain:
+        return
+    baseline, identity = evidence.baseline, evidence.identity
+    if not any(each.read or (each.listed and each.listed.rows.count) for each in baseline.passes):
+        yield from _nothing_delivered(baseline)
+        return
     single = ignores_ranks(evidence)
-    facts: dict[tuple[object, ...], Fact] = {}
-    for trace in (trace for trace in evidence.plain if not (single and evidence.is_distributed(trace))):
-        for statement in _judge_run(evidence, trace):
-            if not isinstance(statement, Fact):
-                yield statement
-                continue
-            # Runs that differ in less than this would only repeat the finding, each at the price of another run.
-            kind = (statement.name, trace.scenario.readers, bool(trace.scenario.workers), trace.scenario.seeding)
-            facts.setdefault(kind, statement).also.append(trace)
-    for fact in facts.values():
-        fact.cause = _cause_of_overlap(fact.runs[0]) if fact.name == "shard-overlap" else fact.cause
-        yield evidence.under_other_seeding(fact, lambda twin: _is_clean(evidence, twin))
+    runs = [trace for trace in evidence.comparable if trace.epochs and not (single and trace.is_distributed)]
+    yield from map(Passed, NAMES)
+    yield Note(f"Samples are told apart by {identity}.")
+    if evidence.options.coverage == "auto" and _is_drawn(evidence) and not baseline_epoch(evidence, 0).pass_length:
+        yield Note("The smallest scenario repeats samples or takes a subset, so coverage was judged as `any`.")
+    yield from evidence.in_each(runs, lambda trace: _judge_run(evidence, trace))
+    has_one_rank_count = len({trace.layout.data_ranks for trace in runs}) == 1
+    if baseline.is_distributed and has_one_rank_count and not baseline_epoch(evidence, 0).dataset_size:
+        yield Unchecked(MISSING, "with one rank count alone, nothing shows what all the data is; add 1 to ranks=")
+    if identity.doubt:
+        reason = next((each.reason for each in baseline.of(Unobservable)), identity.doubt)
+        yield from (Unchecked(name, reason) for name in NAMES)
     if single:
-        yield from (Unchecked(name, f"workers were checked, ranks were not: {SINGLE_GPU}") for name in NAMES)
+        yield from (Unchecked(name, f"ranks were not checked: {SINGLE_GPU}", of_ranks=True) for name in NAMES)
 
 
-def _cause_of_overlap(trace: Trace) -> str:
-    """`trace` is the smallest run of its kind that shows the overlap."""
-    loaders, one_rank = loaders_in(trace, 0), len(set(trace.groups)) == 1
-    if any(loader.stream for loader in loaders):
-        return "stream-over-ranks" if not one_rank else "stream-over-workers" if trace.scenario.workers > 1 else ""
-    return "sampler-over-ranks" if (loaders or trace.built.kind == "sampler") and not one_rank else ""
-
-
-def _is_clean(evidence: Evidence, trace: Trace) -> bool:
-    return not any(isinstance(statement, Fact) for statement in _judge_run(evidence, trace))
+def _nothing_delivered(baseline: Trace) -> Statements:
+    size = max((loader.size or 0 for loader in baseline.of(Loader)), default=0)
+    yield from (Unchecked(name, "the smallest scenario delivered nothing") for name in NAMES)
+    if size or not baseline.scenario.fuzzing:  # A size that was drawn may be 0.
+        message = f"The data has length {size}, yet nothing is delivered." if size else "Nothing is delivered."
+        fix = (
+            "See that the data is where the pipeline looks for it, and that there is a full batch if drop_last is set."
+        )
+        yield Fact(MISSING, message, [baseline], fix=fix)
 
 
 def _judge_run(evidence: Evidence, trace: Trace) -> Statements:
-    if not trace.epochs:
+    key = ("coverage", evidence.identity, evidence.baseline, trace)
+    for statement in evidence.remember(key, lambda: list(_judge_epochs(evidence, trace))):
+        if isinstance(statement, Fact) and _may_be_chance(evidence, trace):
+            yield from (Unchecked(name, _DRAWN) for name in NAMES if evidence.options.coverage != "any")
+        elif not isinstance(statement, Unchecked) or _must_show_everything(evidence, trace):
+            yield statement
+    yield from _same_tail(evidence, trace)
+
+
+def _must_show_everything(evidence: Evidence, trace: Trace) -> bool:
+    """A run that is shorter than the baseline, or may have other data, can show a fault but owes no proof."""
+    ours, usual = trace.scenario, evidence.baseline.scenario
+    is_as_long = ours.last_batch >= usual.last_batch and ours.sweep >= usual.sweep
+    return evidence.is_alike(trace) and is_as_long and not ours.habit
+
+
+def _judge_epochs(evidence: Evidence, trace: Trace) -> Statements:
+    epochs = [Epoch(evidence.identity, trace, number) for number in range(len(trace.epochs))]
+    first, policy = baseline_epoch(evidence, 0), evidence.options.coverage
+    if len(epochs[0].table) and (
+        empty := [each.number for each in epochs if not len(each.table) and each.table.complete]
+    ):
+        fix = "An iterator runs only once. Make it anew in __iter__, not in __init__."
+        yield Fact(MISSING, f"Epoch {empty[0]} delivers nothing, though the first one did.", [trace], fix=fix)
         return
-    yield from _empty_epochs(trace)
-    if sweeps.kind_of(evidence.reference(trace)) and sweeps.kind_of(trace):
-        yield from sweeps.judge_run(evidence, trace)
-    elif not _is_brief(evidence, trace):
-        yield from _judge_deliveries(evidence, trace)
-
-
-def _is_brief(evidence: Evidence, trace: Trace) -> bool:
-    """Tell whether this is a short run for another purpose, beside runs that show whole epochs."""
-    usual = next((each for each in evidence.plain if each.scenario.seed == evidence.options.seed), trace)
-    if sweeps.kind_of(usual):
-        return not trace.scenario.sweep
-    return trace.truncated and not usual.truncated and trace.scenario.max_batches < usual.scenario.max_batches
-
-
-def _judge_deliveries(evidence: Evidence, trace: Trace) -> Statements:
-    yield from _idle_members(evidence, trace)
-    policy, reference = _policy(evidence, trace), evidence.reference(trace)
-    if policy != evidence.options.coverage:
-        yield Note(ANY_NOTE)
-    for epoch in range(len(trace.epochs)):
-        pair = ledgers(evidence, trace, epoch)
-        if isinstance(pair, str):
-            yield from (Unchecked(name, pair) for name in NAMES)
-        elif not pair[1].items:
-            yield from (Unchecked(name, "the smallest scenario delivered nothing") for name in NAMES)
-        elif pair[0].complete and pair[1].complete:
-            yield from _judge_epoch(evidence, trace, epoch, policy, *pair)
-        elif reference.truncated or not trace.scenario.habit:  # an epoch that the loop left early says nothing
-            yield from _judge_prefix(trace, reference, policy, *pair)
-
-
-def _size(evidence: Evidence, reference: Trace, usual: Ledger) -> int | None:
-    """Return the size of the dataset, where indices tell it."""
-    loaders = loaders_in(reference, 0)
-    if usual.kind != "index" or not loaders:
-        return None
-    whole = not evidence.is_distributed(reference) or all(each.size == sum(each.parts) for each in loaders)
-    return loaders[0].size if whole else None
-
-
-def _policy(evidence: Evidence, trace: Trace) -> str:
-    reference = evidence.reference(trace)
-    if evidence.options.coverage != "auto":
-        return evidence.options.coverage
-    found = [ledgers(evidence, reference, epoch) for epoch in range(len(reference.epochs))]
-    epochs = [pair[0] for pair in found if not isinstance(pair, str) and pair[0].items]
-    for usual in epochs:
-        if not usual.complete:
-            if usual.kind != "count" and first_pass.pass_length(usual) is None:
-                return "any"
-        elif usual.kind in ("key", "index"):
-            tally = Tally.of(usual, usual, _size(evidence, reference, usual))
-            own_repeats = sum(
-                len(share) - len({item.identity for item in share}) for share in usual.by_reader().values()
-            )
-            by_design = is_by_design(tally.breach("auto"), tally.repeats, own_repeats > 0)
-            if by_design or len(usual.counts().keys() - epochs[0].counts().keys()) >= usual.tail:
-                return "any"
-    return "auto"
-
-
-def _judge_epoch(evidence: Evidence, trace: Trace, epoch: int, policy: str, ours: Ledger, usual: Ledger) -> Statements:
-    reference = evidence.reference(trace)
-    runs, size = [trace, reference], _size(evidence, reference, usual)
-    if size is not None and policy != "auto" and size - len(usual.items) >= usual.tail:
-        size = None  # the sampler keeps to a part of the dataset
-    tally = Tally.of(ours, usual, size)
-    yield from map(Passed, NAMES)
-    if ours.kind == "count":
-        yield Note(COUNTS_ALONE_NOTE)
-    # Readers may agree if that is what it takes to give what a single reader gives.
-    matches = trace is not reference and (ours.counts() - usual.counts()).total() < ours.tail
-    if (policy == "any" or trace is reference) and not matches and (twins := copies(ours)):
-        yield Fact("shard-overlap", copies_message(twins), runs)
-    elif policy == "any" or (ours.kind == "count" and _same_volume(evidence, runs, epoch)):
+    yield from _idle_members(epochs, evidence.baseline)
+    is_drawn = policy == "any" or (policy == "auto" and _is_drawn(evidence))
+    if not first.table.complete or (
+        policy == "auto" and (first.pass_length or not is_drawn) and _counts_steps(first, epochs[0])
+    ):
+        yield from _judge_first_pass(first, epochs[0], policy)
         return
-    elif (name := tally.breach(policy)) == "shard-overlap":
-        gaps = f", and {tally.missing} never come" if tally.missing else ""
-        verb = "deliveries are repeats" if tally.repeats > 1 else "delivery is a repeat"
-        message = f"The data has {tally.size} samples. In epoch {epoch}, {tally.repeats} {verb}{gaps}."
-        yield Fact(name, message, runs, tally.repeat_witness() + (tally.gap_witness() if tally.missing else []))
-    elif name:
-        message = f"Epoch {epoch} never delivers {tally.missing} of the {tally.size} samples."
-        yield Fact(name, message, runs, tally.gap_witness())
-    elif policy == "auto" and (tally.repeats or tally.missing):
-        yield Note(tail_note(tally.repeats))
-        if epoch == 1 and not tally.repeats:
-            yield from _always_dropped(evidence, trace, tally)
+    for ours in epochs:
+        balance = Balance(baseline_epoch(evidence, ours.number), ours)
+        yield from _judge_draws(balance, policy) if is_drawn else _judge_pass(balance, policy)
 
 
-def _same_volume(evidence: Evidence, runs: list[Trace], epoch: int) -> bool:
-    """A stream that yields whole batches may cut the same data into more or fewer of them."""
-    passes = [evidence.passes(trace, min(epoch, len(trace.epochs) - 1)) for trace in runs]
-    batches = [[batch for each in side for batch in each.batches] for side in passes]
-    samples = [sum(len(fetch.samples) for each in side for fetch in each.fetches) for side in passes]
-    return samples[0] != samples[1] and len({sum(batch.volume for batch in side) for side in batches}) == 1
+def _fact(name: str, message: str, usual: Epoch, ours: Epoch, witness: list[str]) -> Fact:
+    return Fact(
+        name, message, [ours.trace, usual.trace], witness, fix=_fix_for_overlap(ours) if name == OVERLAP else ""
+    )
 
 
-def _drops_the_same(evidence: Evidence, trace: Trace) -> bool:
-    pairs = [ledgers(evidence, trace, epoch) for epoch in range(len(trace.epochs))]
-    orders = [tuple(item.identity for item in pair[0].items) for pair in pairs if not isinstance(pair, str)]
-    return len(set(orders)) > 1 and len(set(map(frozenset, orders))) == 1
-
-
-def _always_dropped(evidence: Evidence, trace: Trace, tally: Tally) -> Iterator[Fact]:
-    scenario = trace.scenario
-    varied = scenario.attempt or scenario.delays or scenario.hash_seed != 1 or scenario.seeding == "per-rank"
-    if varied or len(tally.ours.counts()) < len(tally.ours.items) or not _drops_the_same(evidence, trace):
-        return
-    longer = evidence.ask(scenario.but(epochs=max(scenario.epochs, _EPOCHS_TO_RULE_OUT_CHANCE)))
-    if longer and _drops_the_same(evidence, longer):
-        message = f"The order is shuffled, yet every epoch drops the same {counted(tally.missing, 'sample')}."
-        runs = [longer, evidence.reference(trace)]
-        yield Fact("missing-samples", message, runs, tally.gap_witness(), circumstance="same-tail")
-
-
-def _judge_prefix(trace: Trace, reference: Trace, policy: str, ours: Ledger, usual: Ledger) -> Statements:
-    runs, length = [trace, reference], first_pass.pass_length(usual)
-    cycles = length is not None and length < len(usual.items)
-    if policy != "any" and length and ours.kind != "count" and (found := first_pass.breach(ours, usual, length)):
-        yield Fact(found[0], found[1], runs, found[2])
-    elif twins := copies(ours):
-        yield Fact("shard-overlap", copies_message(twins), runs)
-    noisy = ours.kind in ("content", "count") and not cycles and any(fetch.draws for fetch in reference.of(Fetch))
-    if noisy:
-        yield Unchecked(
-            "shard-overlap", "only a prefix of random samples was read; pass key= to say where their ids are"
+def _fix_for_overlap(ours: Epoch) -> str:
+    scenario, is_stream = ours.trace.scenario, any(loader.stream for loader in ours.table.loaders)
+    if scenario.mixed_hash_seeds:
+        return "Each rank has its own hash seed. Sort a set before you split it, and replace hash() with zlib.crc32."
+    if ours.trace.is_distributed and (is_stream or not (ours.table.loaders or ours.trace.built.kind == "sampler")):
+        advice = "Keep only this rank's share, and shuffle with the same seed on every rank before you split the data."
+        return or_use(advice, "ShardedStream")
+    if ours.trace.is_distributed:
+        return "Use a DistributedSampler, with the same seed and the same dataset on every rank."
+    if is_stream and scenario.workers > 1:
+        advice = (
+            "Each worker runs its own copy of an IterableDataset. In __iter__, keep only this worker's share, by the "
+            "id and num_workers of torch.utils.data.get_worker_info()."
         )
-    else:
-        yield Passed("shard-overlap")
-    if cycles or policy == "any":
-        yield Passed("missing-samples")
-    else:
-        yield Unchecked("missing-samples", "only a prefix of each epoch was read; raise max_batches= to read it all")
+        return or_use(advice, "ShardedStream")
+    return ""
 
 
-def _empty_epochs(trace: Trace) -> Iterator[Fact]:
-    delivered = [any(each.batches for each in passes) for passes in trace.epochs]
-    loaders = loaders_in(trace, 0)
-    size = max((loader.size or 0 for loader in loaders), default=trace.epochs[0][0].declared or 0)
-    if size and not any(delivered):
-        # With `drop_last`, data that fills a batch may still be too little for one batch on each reader.
-        batch = max((loader.batch_size or 1 for loader in loaders if loader.drop_last), default=0)
-        if not 0 < batch <= size < batch * trace.scenario.readers:
-            yield Fact("missing-samples", f"The data has length {size}, yet nothing is delivered.", [trace])
-    elif delivered[0] and not all(delivered):
-        message = f"Epoch {delivered.index(False)} delivers nothing, though the first one did."
-        yield Fact("missing-samples", message, [trace], cause="used-up")
+# Whole passes
 
 
-def _idle_members(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
-    loaders = loaders_in(trace, 0)
-    if trace.truncated or not loaders or len({str(loader.members) for loader in loaders}) > 1:
+def _judge_pass(balance: Balance, policy: str) -> Statements:
+    usual, ours, name = balance.usual, balance.ours, balance.breach(policy)
+    missing = balance.missing if ours.table.complete else 0
+    if name == OVERLAP:
+        verb = "deliveries are repeats" if balance.repeats > 1 else "delivery is a repeat"
+        gaps = f", and {missing} never come" if missing else ""
+        message = f"The data has {balance.size} samples. In epoch {ours.number}, {balance.repeats} {verb}{gaps}."
+        witness = ours.holders(balance.diff.repeated) if ours.identity.reliable else []
+        yield _fact(name, message, usual, ours, witness + (balance.gaps() if missing or not witness else []))
+    elif name:
+        message = f"Epoch {ours.number} never delivers {missing} of the {balance.size} samples."
+        yield _fact(name, message, usual, ours, balance.gaps())
+    elif not ours.identity.reliable and (copies := _copies(usual, ours)):
+        yield copies
+    elif not ours.table.complete:
+        yield from (Unchecked(name, _UNREAD) for name in NAMES)
+    elif len(balance.diff.lost) >= balance.tail:
+        yield Unchecked(MISSING, "with more ranks or workers come other samples than in the smallest scenario")
+    elif policy in ("exact", "padded") and usual.table.drop_last and not usual.dataset_size:
+        yield Unchecked(MISSING, "what drop_last takes from the smallest scenario too cannot be seen")
+    elif policy == "auto" and (balance.repeats or missing):
+        how = "end with a few repeated samples" if balance.repeats else "drop a few samples at their end"
+        yield Note(f'Some epochs {how}. For evaluation, pass coverage="exact".')
+    if ours.identity.fields == (INDEX,) and not usual.dataset_size and not usual.trace.is_distributed:
+        yield Note(
+            f"The sampler keeps to {len(usual.due)} of the dataset's samples, which were taken for all the data."
+        )
+
+
+def _drops_the_same(epochs: list[Epoch]) -> bool:
+    if not all(each.table.complete for each in epochs) or repeats_in(epochs[0].names):
+        return False
+    changes = [diff(epochs[0].names, each.names) for each in epochs[1:]]
+    return not any(len(each.lost) or each.surplus for each in changes) and any(each.moved for each in changes)
+
+
+def _same_tail(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
+    """If it may be chance, a longer run is asked for. That is judged like any other, and speaks for itself."""
+    scenario = trace.scenario
+    if scenario.is_only_compared or not evidence.is_alike(trace) or evidence.options.coverage != "auto":
         return
-    positions = [sample.position for fetch in trace.of(Fetch) for sample in fetch.samples]
-    if not positions or None in positions:
+    epochs = [Epoch(evidence.identity, trace, number) for number in range(len(trace.epochs))]
+    balance = Balance(baseline_epoch(evidence, 0), epochs[0])
+    if not 0 < balance.size - len(epochs[0].table) < balance.tail or _is_drawn(evidence) or not _drops_the_same(epochs):
         return
-    total, reference = sum(loaders[0].parts), evidence.reference(trace)
+    if chance.is_too_rare(-math.log(math.comb(balance.size, min(balance.missing, _NAMED))) * (len(epochs) - 1)):
+        message = f"The order is shuffled, yet every epoch drops the same {counted(balance.missing, 'sample')}."
+        yield Fact(MISSING, message, [trace, evidence.baseline], balance.gaps(), circumstance=SAME_TAIL)
+    else:
+        evidence.ask(scenario.but(epochs=max(scenario.epochs, _EPOCHS_TO_RULE_OUT_CHANCE)))
+
+
+def _idle_members(epochs: list[Epoch], baseline: Trace) -> Iterator[Fact]:
+    loaders = epochs[0].table.loaders
+    if not loaders or not loaders[0].members or any(each.members != loaders[0].members for each in loaders):
+        return
+    if not all(each.table.complete and INDEX in each.table.rows.columns for each in epochs):
+        return
+    indices = concatenated(each.table.rows.columns[INDEX] for each in epochs)
     for number, first, end in loaders[0].members:
-        expected = len(positions) * (end - first) / total
-        if expected >= SMALLEST_EXPECTED_SHARE and not any(first <= (each or 0) < end for each in positions):
-            witness = [f"never delivered: {first} to {end - 1}"]
-            yield Fact("missing-samples", idle_message(number), [trace, reference], witness)
+        elsewhere = int(((indices < first) | (indices >= end)).sum())
+        if elsewhere == len(indices) and chance.too_many(
+            elsewhere, elsewhere, 1 - (end - first) / sum(loaders[0].parts)
+        ):
+            message = f"Member {number} of the ConcatDataset never contributes a sample."
+            yield Fact(MISSING, message, [epochs[0].trace, baseline], [f"never delivered: {first} to {end - 1}"])
+
+
+# Draws
+
+
+def _is_drawn(evidence: Evidence) -> bool:
+    """Tell whether the baseline draws with replacement, or takes another subset in each epoch."""
+
+    def compute() -> bool:
+        epochs = [baseline_epoch(evidence, number) for number in range(len(evidence.baseline.epochs))]
+        whole = [each for each in epochs if each.table.complete and len(each.table)]
+        replaces = any(
+            each.identity.is_exact and each.own_repeats and Balance(each, each).breach("auto") for each in whole
+        )
+        changes = [diff(whole[0].names, each.names) for each in whole[1:]]
+        return replaces or any(max(each.surplus, len(each.lost)) >= whole[0].table.tail for each in changes)
+
+    return evidence.remember(("drawn", evidence.identity, evidence.baseline), compute)
+
+
+def _may_be_chance(evidence: Evidence, trace: Trace) -> bool:
+    """Without an index, only other seeds show that the pipeline picks its samples, or their number, at random."""
+    identity, baseline = evidence.identity, evidence.baseline
+    if identity.is_exact or not is_drawn_from(baseline) or not baseline_epoch(evidence, 0).table.complete:
+        return False
+    if identity.reliable and not baseline_epoch(evidence, 0).own_repeats:
+        return False
+    for run in (baseline,) if identity.reliable else (baseline, trace):
+        if reseeded := evidence.ask(run.scenario.but(experiment="nudge", generator="*")):
+            for number in range(min(len(run.epochs), len(reseeded.epochs))):
+                before, after = Epoch(identity, run, number), Epoch(identity, reseeded, number)
+                change, dropped = (
+                    diff(before.names, after.names),
+                    before.table.tail if before.table.may_have_dropped else 1,
+                )
+                if after.table.complete and (len(before.names) != len(after.names) or change.surplus >= dropped):
+                    return True
+    return False
+
+
+def _judge_draws(balance: Balance, policy: str) -> Statements:
+    usual, ours = balance.usual, balance.ours
+    change = diff(usual.names, ours.names)
+    # Readers may agree, if that is what it takes to give what a single reader gives.
+    is_as_usual = ours.identity.reliable and max(change.surplus, len(change.lost)) < ours.table.tail
+    if is_as_usual and (ours.trace is not usual.trace or len(ours.shares) == 1):
+        return
+    if copies := _copies(usual, ours):
+        yield copies
+    elif policy != "any":
+        yield Unchecked(MISSING, _DRAWN)
+        if repeats_in(ours.names) > ours.own_repeats and not (ours.identity.is_exact and usual.own_repeats):
+            yield Unchecked(OVERLAP, _DRAWN)
+
+
+def _copies(usual: Epoch, ours: Epoch) -> Fact | None:
+    """Find two readers that begin with the very same samples, beyond chance."""
+    identity, readers = ours.identity, ours.table.by_reader()
+    names, known = identity.names(ours.table), Tally.of(identity.names(usual.table))
+    if not (identity.is_exact or len(known.names) >= FEWEST_IDS or is_telling(identity.names(usual.table))):
+        return None
+    collision = float(((known.counts / max(1, known.counts.sum())) ** 2).sum())
+    seen: dict[bytes, Reader] = {}
+    for reader, rows in readers.items():
+        start = names[rows[:_COMPARED_FOR_COPIES]]
+        twin = seen.setdefault(start.tobytes(), reader)
+        if twin != reader and chance.too_many(len(start), len(start), collision, occasions=math.comb(len(readers), 2)):
+            message = f"{str(twin).capitalize()} and {reader} deliver the very same samples."
+            return _fact(OVERLAP, message, usual, ours, [])
+    return None
+
+
+# The first pass
+
+
+def _counts_steps(usual: Epoch, ours: Epoch) -> bool:
+    """Tell whether a loop takes as many steps on each of several ranks, which go through their own shares again."""
+    if ours.trace.built.kind not in ("loop", "iterable", "script") or len(ours.table.passes) <= len(usual.table.passes):
+        return False
+    same_steps = {each.steps for each in (*usual.table.passes, *ours.table.passes)} == {usual.table.passes[0].steps}
+    return same_steps and ours.own_repeats > usual.own_repeats
+
+
+def _judge_first_pass(usual: Epoch, ours: Epoch, policy: str) -> Statements:
+    length = usual.pass_length or (len(usual.due) if usual.table.complete and not usual.own_repeats else None)
+    if length and policy != "any" and ours.shares:
+        yield from _judge_cycle(usual, ours, length)
+    elif copies := _copies(usual, ours):
+        yield copies
+    elif policy != "any":
+        yield _repeats_in_prefix(usual, ours)
+        yield Unchecked(MISSING, _DRAWN if ours.identity.is_exact and usual.own_repeats else _UNREAD)
+
+
+def _judge_cycle(usual: Epoch, ours: Epoch, length: int) -> Statements:
+    # In whole batches, this is each reader's part of the first pass. What lies beyond may be its second.
+    fair = length // ours.table.tail * ours.table.batch * ours.table.datasets
+    window = concatenated(share[: min(fair, until_repeat(share))] for share in ours.shares)
+    repeated = diff(window[:0], window).repeated
+    allowed = max(ours.table.tail - 1, int(_UNEQUAL_SHARES * len(window))) if ours.identity.fields != (INDEX,) else 0
+    lost = diff(distinct(usual.names), ours.names).lost
+    if len(repeated) > min(allowed, max(0, len(window) // 2 - 1)):
+        message = f"Within the first pass, {len(repeated)} of {len(window)} deliveries repeat a sample."
+        yield _fact(OVERLAP, message, usual, ours, ours.holders(repeated))
+    elif not fair and (copies := _copies(usual, ours)):
+        yield copies
+    elif not fair or any(len(share) < fair for share in ours.shares):
+        yield from (Unchecked(name, _UNREAD) for name in NAMES)
+    elif len(lost) >= ours.table.tail:
+        if not all(map(repeats_in, ours.shares)) or length - len(distinct(ours.names)) < ours.table.tail:
+            yield Unchecked(MISSING, _UNREAD)
+            return
+        message = f"Every reader has begun again, and {len(lost)} of {length} samples have not been delivered."
+        yield _fact(MISSING, message, usual, ours, usual.never_delivered(lost))
+
+
+def _repeats_in_prefix(usual: Epoch, ours: Epoch) -> Statement:
+    """Data may hold equal samples, so readers are held against how often the baseline repeats in as many deliveries."""
+    if not ours.identity.reliable:
+        return Unchecked(OVERLAP, ours.identity.doubt)
+    each = min(len(usual.names), len(ours.names)) // max(1, len(ours.shares))
+    starts = [share[:each] for share in ours.shares]
+    window = concatenated(starts)
+    shared, natural = repeats_in(window) - sum(map(repeats_in, starts)), repeats_in(usual.names)
+    if chance.too_many(shared, shared + natural, 1 / 2):
+        message = f"Within the first pass, {shared} of {len(window)} deliveries repeat a sample."
+        return _fact(OVERLAP, message, usual, ours, ours.holders(diff(window[:0], window).repeated))
+    if ours.identity.is_exact and usual.own_repeats:  # With replacement, only copies would be a fault.
+        return Passed(OVERLAP)
+    # An endless stream is judged on what was read, if the readers deal out the very samples that the baseline read.
+    is_endless = not any(each.steps or (each.declared or 0) > each.read for each in ours.table.passes)
+    is_dealt_out = all(2 * among(start, usual.names).sum() >= len(start) for start in starts)
+    return Passed(OVERLAP) if is_endless and is_dealt_out and shared <= natural else Unchecked(OVERLAP, _UNREAD)
+
+
+# One GPU
+
+
+def ignores_ranks(evidence: Evidence) -> bool:
+    """Tell whether this looks like a single-GPU pipeline that nobody asked to check on several ranks."""
+    options = evidence.options
+    if options.ranks or options.virtual_ranks or options.nodes or not evidence.plain:
+        return False
+    baseline = evidence.baseline
+    runs = [
+        trace for trace in evidence.comparable if trace.is_distributed and trace.epochs and evidence.is_alike(trace)
+    ]
+    runs = [
+        trace
+        for trace in runs
+        if trace.scenario.workers == runs[0].scenario.workers and _must_show_everything(evidence, trace)
+    ]
+    if not runs or baseline.is_distributed or not baseline.epochs:
+        return False
+    key = ("single", evidence.identity, baseline, *runs)
+    return evidence.remember(key, lambda: all(_each_rank_has_everything(evidence, trace) for trace in runs))
+
+
+def _each_rank_has_everything(evidence: Evidence, trace: Trace) -> bool:
+    usual, ours = baseline_epoch(evidence, 0), Epoch(evidence.identity, trace, 0)
+    names, rank_tail = evidence.identity.names(ours.table), ours.table.tail // len(ours.table.passes)
+    shares = [names[rows] for rows in ours.table.by_rank().values()]
+    if usual.pass_length:
+        return all(until_repeat(share) > usual.pass_length - min(rank_tail, usual.pass_length / 3) for share in shares)
+    if not (usual.table.complete and ours.table.complete):
+        length = min(map(len, shares))
+        return trace.scenario.seeding != "same" or all(
+            np.array_equal(share[:length], shares[0][:length]) for share in shares
+        )
+    dropped = min(rank_tail - 1, (len(usual.names) - 1) // 2) if ours.table.may_have_dropped else 0
+    if any(len(share) < len(usual.names) - dropped for share in shares) or not len(usual.names):
+        return False
+    is_drawn = not evidence.identity.reliable or _is_drawn(evidence) or bool(usual.own_repeats)
+    return is_drawn or all(len(diff(usual.due, share).lost) <= dropped for share in shares)
+
+
+def wants_mixed_hash_seeds(evidence: Evidence) -> bool:
+    """Real ranks each have their own hash seed, unless the user has set one. With `setup`, ours need one parent."""
+    is_set = os.environ.get("PYTHONHASHSEED", "random") not in ("", "random")
+    return not is_set and not evidence.options.setup and max(evidence.options.ranks or [2]) > 1
+
+
+def plan(shapes: Shapes) -> Iterator[Scenario]:
+    yield from shapes.other_start_methods()
+    several = shapes.distributed(workers=0)
+    if several.scenario.ranks > 1 and not ignores_ranks(shapes.evidence):
+        if wants_mixed_hash_seeds(shapes.evidence):
+            yield several.scenario.but(mixed_hash_seeds=True)
+        yield from shapes.on_nodes()
+
+
+def _explains_a_start_method(cause: Fact, consequence: Fact) -> bool:
+    same_start = cause.runs[0].scenario.start == consequence.runs[0].scenario.start
+    return consequence.name != "start-method-dependent" or same_start
+
+
+_FOLLOW_FROM_COVERAGE = ("start-method-dependent", "worker-count-dependent", "world-size-dependent")
+
+CHECK = Check(
+    family="coverage",
+    judge=judge,
+    plan=plan,
+    findings=(
+        FindingType(
+            OVERLAP,
+            meaning="A sample is delivered more often than the coverage policy allows.",
+            fix='Give each sample to one rank and one worker only. If repeats are intended, pass coverage="any".',
+            suspects=ORDER,
+            folds=(MISSING, "uneven-ranks", "wrong-length", *_FOLLOW_FROM_COVERAGE),
+            explains=_explains_a_start_method,
+            essential=True,
+            varies=("ranks", "workers"),
+        ),
+        FindingType(
+            MISSING,
+            meaning="A sample is never delivered, beyond what the coverage policy allows.",
+            fix="Split the data over ranks once and over workers once, and keep the remainder: a sampler on top of a "
+            'dataset that is already split loses most of it. If a subset is intended, pass coverage="any".',
+            suspects=ORDER,
+            circumstances=(SAME_TAIL,),
+            folds=_FOLLOW_FROM_COVERAGE,
+            explains=_explains_a_start_method,
+            essential=True,
+            varies=("ranks", "workers"),
+        ),
+    ),
+)

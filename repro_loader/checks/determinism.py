@@ -1,37 +1,97 @@
-"""The same seed must give the same output, whatever the timing, the start method and the process counts."""
+"""The same seed must give the same output, whatever the timing, the start method and the process counts.
+
+Runs come in pairs that differ in one factor, and the factor names the finding.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from itertools import chain
 
+import numpy as np
+
+from repro_loader.checks.check import (
+    Check,
+    Circumstance,
+    Fact,
+    FindingType,
+    Passed,
+    Statement,
+    Statements,
+    Unchecked,
+    or_use,
+    status,
+)
 from repro_loader.checks.compare import (
+    Difference,
+    Samples,
     batch_difference,
-    columns,
+    blamed,
     comparable_epochs,
-    content_difference,
-    id_column,
+    is_repeatable,
     pass_difference,
-    same_global_order,
-    same_indexing,
+    row_difference,
 )
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Passed, Statements, Unchecked, status
+from repro_loader.checks.shapes import Shapes
+from repro_loader.samples.diff import among, diff
+from repro_loader.samples.identity import PASS_A_KEY
 from repro_loader.scenario.platform import START_METHODS
 from repro_loader.scenario.profiles import PROFILES
-from repro_loader.trace.events import Batch, Devices, DeviceUse, Fetch, Loader, OutsideInput
+from repro_loader.scenario.scenario import OTHER_HASH_SEED, Scenario
+from repro_loader.trace.events import Batch, Devices, DeviceUse, Fetch, Loader, OutsideInput, Undigested
+from repro_loader.trace.rows import Column
 from repro_loader.trace.trace import Trace
 from repro_loader.wording import counted, listed
 
-_RUNS = ("first run", "second run")
-# Later than the planned rerun, so that a seed from a coarse clock has had time to change.
-_CONFIRMATION = 2
+BY_COUNT = ("worker-count-dependent", "world-size-dependent")
+DEPENDENT = ("timing-dependent", "start-method-dependent", *BY_COUNT)
+DIFFERENCES = ("nondeterministic", *DEPENDENT, "resume-mismatch", "replica-mismatch")
+SEED_EACH_SAMPLE = "Seed each sample's randomness from the seed, the epoch and the index"
+
+TEXTBOOK = Circumstance(
+    "note",
+    condition="the draws come from the global generators, as torch seeds them in workers and the harness in ranks",
+    remark="Augmentation draws from the global generators, so it changes with the worker and rank count, and ranks "
+    "that are seeded alike share its streams. That is torch's usual recipe; "
+    "repro_loader.reference.SeededDataset avoids it.",
+)
+_HABIT = Circumstance(
+    "note",
+    condition="later epochs change only after an early `break` or a stray `next()`",
+    remark="Later epochs depend on how much of the first was read; "
+    "repro_loader.reference.FixedWorkerLoader avoids that.",
+)
+_ORDER_ALONE = {
+    noun: Circumstance(
+        "note",
+        condition="only the order of the samples changes",
+        remark=f"The order of samples changes with the {noun} count; their content does not.",
+    )
+    for noun in ("worker", "rank")
+}
+_DIRECTORY_ORDER = Circumstance(
+    "warning", condition="the only source is the order of a directory listing", remark="On one disk it repeats."
+)
+_OUT_OF_ORDER = Circumstance(
+    "warning", condition="the loader has `in_order=False`", remark="The loader asks for this with in_order=False."
+)
+_ENTROPY = "OS entropy"
+_PATH = re.compile(r"Path\(|['\"][^\s'\"]*[/\\][^\s'\"]")
 
 
-def is_repeatable(evidence: Evidence, trace: Trace) -> bool:
-    rerun = evidence.ask(trace.scenario.but(attempt=_CONFIRMATION))
-    return rerun is not None and batch_difference(trace, rerun) is None
+def plan(shapes: Shapes) -> Iterator[Scenario]:
+    yield from shapes.other_start_methods()
+    yield shapes.small.scenario.but(attempt=1, sweep=False)  # It reads as far as any run, so that late noise shows.
+    # A delayed run is a rerun too, and a plain one is asked for if it differs.
+    if shapes.wide is not shapes.small and (shapes.profile.thorough or shapes.options.delays == "off"):
+        yield shapes.brief(shapes.wide, attempt=1)
+    yield from shapes.delayed()
+    if shapes.profile.thorough:
+        yield shapes.brief(shapes.small, experiment="listings")
+        yield from (shapes.brief(trace, hash_seed=OTHER_HASH_SEED) for trace in (shapes.small, shapes.wide))
 
 
 def judge(evidence: Evidence) -> Statements:
@@ -46,98 +106,133 @@ def judge(evidence: Evidence) -> Statements:
     yield from _rank_counts(evidence)
     delivering = [base for base, _ in evidence.pairs(attempt=0) if base.of(Batch)]
     yield status("nondeterministic", delivering, "no scenario delivered batches twice")
-    off = evidence.options.delays == "off"
-    yield status("timing-dependent", list(evidence.pairs(delays=None)), "delays are off" if off else "no delayed run")
+    delayed = [base for base, _ in evidence.pairs(delays=None) if base.of(Batch)]
+    yield status(
+        "timing-dependent", delayed, "delays are off" if evidence.options.delays == "off" else "no delayed run"
+    )
+    if unread := {f"{each.path or 'the value'} (a {each.kind})" for _, each in evidence.events(Undigested)}:
+        reason = f"the contents of {listed(sorted(unread), 3)} cannot be read; leave that out with ignore="
+        yield Unchecked("nondeterministic", reason)
 
 
 def _timing(message: str, runs: list[Trace], witness: list[str]) -> Fact:
-    chosen = any(not loader.in_order for loader in runs[0].of(Loader))
-    reason = "out-of-order" if chosen else ""
-    return Fact("timing-dependent", message, runs, witness, circumstance=reason, cause=reason)
+    fact = Fact("timing-dependent", message, runs, witness)
+    if any(not loader.in_order for loader in runs[0].of(Loader)):
+        fact.circumstance, fact.fix = _OUT_OF_ORDER, "Leave in_order at True if runs must repeat."
+    return fact
 
 
-def _races(evidence: Evidence) -> Iterator[Fact]:
+def _races(evidence: Evidence) -> Statements:
     for base, delayed in evidence.pairs(delays=None):
-        witness = batch_difference(base, delayed, ("no delays", "with delays"))
-        if witness and is_repeatable(evidence, base):
-            yield _timing("The output changes when only the timing does.", [delayed, base], witness)
+        if difference := batch_difference(base, delayed):
+            witness = difference.lines("no delays", "with delays")
+            yield blamed(evidence, _timing("The output changes when only the timing does.", [delayed, base], witness))
 
 
 def _noise(evidence: Evidence) -> Iterator[Fact]:
     """Find reruns that differ, and tell plain noise from a race."""
-    unstable = [(a, b, witness) for a, b in evidence.pairs(attempt=0) if (witness := batch_difference(a, b, _RUNS))]
+    unstable = [(a, b, difference) for a, b in evidence.pairs(attempt=0) if (difference := batch_difference(a, b))]
     if not unstable:
         return
-    (base, rerun, witness), also = unstable[0], [each for pair in unstable for each in pair[:2]]
+    base, rerun, difference = unstable[0]
+    witness, also = difference.lines("first run", "second run"), [each for pair in unstable for each in pair[:2]]
     also += [delayed for usual, delayed in evidence.pairs(delays=None) if batch_difference(usual, delayed)]
     alone = [trace for trace in evidence.plain if trace.scenario.readers == 1]
     for trace in alone[:1] + [trace for trace in alone if trace.scenario.workers][:1]:
         if base.scenario.readers > 1:
-            is_repeatable(evidence, trace)  # if it is not, it comes first next time
+            is_repeatable(evidence, trace)  # If it is not, it comes first next time.
     watched = evidence.ask(base.scenario.but(experiment="sources"))
     inputs = watched.of(OutsideInput) if watched else []
     # Libraries read the clock and the pid all the time, so that counts only where nothing else was read.
-    inputs = [read for read in inputs if not read.by_library or read.source == "OS entropy"] or inputs
-    inputs = sorted(inputs, key=lambda read: read.source != "OS entropy")
-    several = base.scenario.readers > 1 or (base.workers or 0) > 1
-    if several and not (inputs and inputs[0].source == "OS entropy"):
+    inputs = [read for read in inputs if not read.by_library or read.source == _ENTROPY] or inputs
+    inputs = sorted(inputs, key=lambda read: read.source != _ENTROPY)
+    sources = list(dict.fromkeys(read.source for read in inputs))
+    if (base.scenario.readers > 1 or (base.workers or 0) > 1) and _ENTROPY not in sources:
         message = "Reruns differ, but only while several workers or ranks run."
         yield dataclasses.replace(_timing(message, [base, rerun], witness), also=also)
         return
     if inputs:
-        cause = f"it reads {' and '.join(dict.fromkeys(read.source for read in inputs))}"
-        cause += ", as a generator with no seed does" * cause.endswith("OS entropy")
+        cause = f"it reads {' and '.join(sources)}" + (
+            ", as a generator with no seed does" if sources == [_ENTROPY] else ""
+        )
     elif base.scenario.seeding == "none":
         cause = "nothing seeds the global generators"
     else:
         cause = "no entropy, clock or pid was read, so suspect state left over in a file, a server or C code"
+    fix = _fix_for_noise(difference, sources, base.scenario.seeding)
+    if all(map(_PATH.search, difference.values)):
+        cause = "a sample holds a path that is new in each run"
     site = next((read.site for read in inputs if read.site), "")
-    message = f"Two runs with the same seed differ: {cause}."
-    yield Fact("nondeterministic", message, [base, rerun], witness, site, also=also)
+    yield Fact(
+        "nondeterministic",
+        f"Two runs with the same seed differ: {cause}.",
+        [base, rerun],
+        witness,
+        site,
+        fix=fix,
+        also=also,
+    )
 
 
-def _surroundings(evidence: Evidence, racing: bool) -> Iterator[Fact]:
+def _fix_for_noise(difference: Difference, sources: list[str], seeding: str) -> str:
+    # Collation turns a field of text into a list, whose items have numbers.
+    field = re.sub(r"(\.\d+)+$", "", difference.fields[0]) if difference.fields else ""
+    leave_out = f"pass ignore={field!r}" if field else "give it a field of its own and pass ignore="
+    if all(map(_PATH.search, difference.values)):
+        return f"A temporary path is no training data: {leave_out}, or keep only the file's name."
+    if sources and _ENTROPY not in sources:
+        return f"If {sources[0]} seeds a generator, use the run's seed instead. If it is only recorded, {leave_out}."
+    if not sources and seeding != "none":
+        return "Have each run start from the same files and servers, and seed the generators of C libraries too."
+    return ""
+
+
+def _surroundings(evidence: Evidence, racing: bool) -> Statements:
     for base, other in evidence.pairs(hash_seed=1):
-        labels = [f"PYTHONHASHSEED={trace.scenario.hash_seed}" for trace in (base, other)]
-        witness = batch_difference(base, other, labels)
-        if witness and not (racing and (base.workers or 0) + base.scenario.ranks > 2) and is_repeatable(evidence, base):
+        could_race = racing and (base.workers or 0) + base.scenario.ranks > 2
+        if not could_race and (difference := batch_difference(base, other)):
             message = "The output changes with Python's hash seed, which differs each time that Python starts."
-            yield Fact("nondeterministic", message, [other, base], witness, cause="hash-seed")
+            witness = difference.lines(*(f"PYTHONHASHSEED={trace.scenario.hash_seed}" for trace in (base, other)))
+            fix = "Sort a set before you iterate it, and replace hash() with zlib.crc32 or hashlib."
+            yield blamed(evidence, Fact("nondeterministic", message, [other, base], witness, fix=fix))
     for base, other in evidence.pairs(experiment=None):
-        if other.scenario.experiment == "listings" and (listings := other.of(OutsideInput)):
-            witness = batch_difference(base, other, ("this disk's order", "reversed"))
-            if witness and is_repeatable(evidence, base):
-                message = "The output depends on directory order, which differs on another file system."
-                runs, site = [other, base], listings[-1].site
-                yield Fact("nondeterministic", message, runs, witness, site, "directory-order", "listing")
+        listings = other.of(OutsideInput) if other.scenario.experiment == "listings" else []
+        if listings and (difference := batch_difference(base, other)):
+            fact = Fact(
+                "nondeterministic",
+                "The output depends on directory order, which differs on another file system.",
+                runs=[other, base],
+                witness=difference.lines("this disk's order", "reversed"),
+                site=listings[-1].site,
+                circumstance=_DIRECTORY_ORDER,
+                fix="Put sorted() around the listing.",
+            )
+            yield blamed(evidence, fact)
 
 
 def _habits(evidence: Evidence) -> Iterator[Fact]:
     for base, other in evidence.pairs(habit=None):
-        later = zip(chain(*base.epochs[1:]), chain(*other.epochs[1:]), strict=False)
-        witness = next(filter(None, (pass_difference(a, b, ("undisturbed", "disturbed")) for a, b in later)), None)
-        if witness and not base.truncated:
+        later = map(pass_difference, chain(*base.epochs[1:]), chain(*other.epochs[1:]))
+        if not base.truncated and (difference := next(filter(None, later), None)):
             habit = "an early break" if other.scenario.habit == "break" else "a stray next()"
             message = f"Later epochs change after {habit}."
-            yield Fact("nondeterministic", message, [other, base], witness, circumstance="habit")
+            witness = difference.lines("undisturbed", "disturbed")
+            yield Fact("nondeterministic", message, [other, base], witness, circumstance=_HABIT)
 
 
 def _start_methods(evidence: Evidence) -> Statements:
     name, compared = "start-method-dependent", False
     for other in (trace for trace in evidence.plain if trace.scenario.start != evidence.plain[0].scenario.start):
         usual = evidence.plain[0].scenario
-        base = evidence.find(other.scenario.but(start=usual.start, epochs=usual.epochs))
-        if base is None:
-            continue
-        compared = compared or base.start != other.start
-        witness = batch_difference(base, other, (usual.start, other.scenario.start))
-        if witness and is_repeatable(evidence, base):
-            yield Fact(
-                name, f"The output differs between {usual.start} and {other.scenario.start}.", [other, base], witness
-            )
+        if base := evidence.find(other.scenario.but(start=usual.start, epochs=usual.epochs)):
+            compared = compared or base.start != other.start
+            if difference := batch_difference(base, other):
+                message = f"The output differs between {usual.start} and {other.scenario.start}."
+                yield blamed(
+                    evidence, Fact(name, message, [other, base], difference.lines(usual.start, other.scenario.start))
+                )
     wanted = evidence.options.start or PROFILES[evidence.options.profile].start
-    lacking = [start for start in wanted if start not in START_METHODS]
-    if lacking:
+    if lacking := [start for start in wanted if start not in START_METHODS]:
         yield Unchecked(name, f"this platform has no {listed(lacking)}")
     elif not any(trace.start for trace in evidence.plain):
         yield Unchecked(name, "no DataLoader started a worker")
@@ -147,63 +242,185 @@ def _start_methods(evidence: Evidence) -> Statements:
         yield Unchecked(name, "only one start method ran")
 
 
+# Worker and rank counts
+
+
 def _varying(evidence: Evidence, factor: str) -> Iterator[tuple[Trace, Trace]]:
     """Pair each run with the one that differs only in having the lowest value of `factor`."""
+    values = sorted({getattr(trace.scenario, factor) for trace in evidence.plain})
     for other in evidence.plain:
-        values = sorted({getattr(trace.scenario, factor) for trace in evidence.plain})
         base = next(filter(None, (evidence.find(other.scenario.but(**{factor: value})) for value in values)))
-        if base is not other and not (other.scenario.attempt or other.scenario.delays):
+        is_extra = other.scenario.attempt or other.scenario.delays or other.scenario.control
+        if (
+            base is not other
+            and base.epochs
+            and other.epochs
+            and not is_extra
+            and not evidence.is_on_unasked_nodes(other)
+        ):
             yield base, other
-
-
-def _follows_textbook(*traces: Trace) -> bool:
-    draws = (draw for trace in traces for fetch in trace.of(Fetch) for draw in fetch.draws)
-    return any(draw.generator.startswith("global") and not draw.fresh for draw in draws)
 
 
 def _worker_counts(evidence: Evidence) -> Statements:
     name, pairs = "worker-count-dependent", list(_varying(evidence, "workers"))
-    for base, other in pairs:
-        labels = [counted(trace.scenario.workers, "worker") for trace in (base, other)]
-        if not (in_batches := batch_difference(base, other, labels)):
-            continue
-        content = content_difference(base, other, labels)
-        first, second = (columns(trace.epochs[0]) for trace in (base, other))
-        collated = len(first) > 1 and [key for key in first if first[key] != second.get(key)] == ["<batch>"]
-        if content or collated:
-            textbook = "textbook" if _follows_textbook(base, other) else ""
-            message = "A sample's content changes with the worker count."
-            yield Fact(name, message, [other, base], content or in_batches, circumstance=textbook)
-        else:
-            yield Fact(name, "The order changes with the worker count.", [other, base], in_batches, "", "worker-order")
     if any(base.workers != other.workers for base, other in pairs):
         yield Passed(name)
     else:
         ignored = "the pipeline ignores the worker count; pass env.num_workers to a DataLoader"
         yield Unchecked(name, ignored if pairs else "only one worker count ran")
+    for base, other in pairs:
+        if difference := batch_difference(base, other):
+            yield _judged_once(evidence, name, base, other, difference) or Passed(name)
 
 
 def _rank_counts(evidence: Evidence) -> Statements:
-    name, pairs = "world-size-dependent", list(_varying(evidence, "ranks"))
-    # Arithmetic on a real device and on a simulated one may round differently.
-    pairs = [
-        pair
-        for pair in pairs
-        if len({event.simulated for trace in pair for event in trace.of(Devices)}) < 2
-        or all(use.action == "pins memory" for use in pair[0].of(DeviceUse))
-    ]
+    name, pairs = "world-size-dependent", [pair for pair in _varying(evidence, "ranks") if _round_alike(*pair)]
+    yield status(name, pairs, "only one rank count ran")
     for base, other in pairs:
-        labels = [counted(trace.scenario.ranks, "rank") for trace in (base, other)]
-        if content := content_difference(base, other, labels):
-            textbook = "textbook" if _follows_textbook(base, other) else ""
-            yield Fact(name, "A sample's content changes with the rank count.", [other, base], content, "", textbook)
-            continue
-        for epoch in comparable_epochs(base, other):
-            passes = [evidence.passes(trace, epoch) for trace in (base, other)]
-            column = id_column(*map(columns, passes), by_index=same_indexing(base, other))
-            copies = all(columns([each]) == columns(passes[0]) for each in passes[1])
-            if column and not copies and not same_global_order(passes[0], passes[1], column):
-                witness = [f"epoch {epoch} on {labels[1]} is not the order on {labels[0]}, dealt out"]
-                yield Fact(name, "The order changes with the rank count.", [other, base], witness, "", "rank-order")
-    seen = any(len(columns(other.epochs[0])) > 1 for _, other in pairs if other.epochs)
-    yield status(name, seen, "no samples could be told apart" if pairs else "only one rank count ran")
+        yield _judged_once(evidence, name, base, other, None) or Passed(name)
+
+
+def _round_alike(base: Trace, other: Trace) -> bool:
+    """Arithmetic on a real device and on a simulated one may round differently."""
+    kinds = {event.simulated for trace in (base, other) for event in trace.of(Devices)}
+    return len(kinds) < 2 or all(use.action == "pins memory" for use in base.of(DeviceUse))
+
+
+def _judged_once(evidence: Evidence, name: str, base: Trace, other: Trace, seen: Difference | None) -> Statement | None:
+    found = evidence.remember(
+        (name, evidence.identity, base, other), lambda: _by_count(evidence, name, base, other, seen)
+    )
+    # Content that changes without draws to explain it may be noise that a rerun shows too.
+    return blamed(evidence, found) if isinstance(found, Fact) and not found.circumstance else found
+
+
+def _by_count(evidence: Evidence, name: str, base: Trace, other: Trace, seen: Difference | None) -> Statement | None:
+    """Say what changes with the count. `seen` is a batch that differs, which only a change of order may excuse."""
+    noun, identity, runs = "worker" if seen else "rank", evidence.identity, [other, base]
+    labels = [counted(trace.scenario.workers if seen else trace.scenario.ranks, noun) for trace in (base, other)]
+    textbook = TEXTBOOK if _draws_from_globals(base) or _draws_from_globals(other) else None
+    message, in_order = f"A sample's content changes with the {noun} count.", True
+    for epoch in comparable_epochs(base, other):
+        usual, ours = Samples.of(identity, base, epoch), Samples.of(identity, other, epoch)
+        if change := _changed_content(evidence, epoch, usual, ours):
+            is_random = textbook and all(_is_random(evidence, runs, path) for path in change.fields)
+            return Fact(name, message, runs, change.lines(*labels), circumstance=textbook if is_random else None)
+        known = among(ours.names, usual.names).sum()
+        if not identity.reliable and usual.table.complete and len(ours.names) - known >= ours.table.tail:
+            if not textbook and not any(fetch.draws for fetch in base.of(Fetch)):
+                return Unchecked(name, f"the batches change, and their samples cannot be matched; {PASS_A_KEY}")
+            witness = [
+                f"epoch {epoch}: {len(ours.names) - known} of {len(ours.names)} samples with {labels[1]} are new"
+            ]
+            return Fact(name, message, runs, witness, circumstance=textbook)
+        if len(ours.names) and (not known or (not identity.reliable and known < len(ours.names) - ours.table.tail)):
+            return Unchecked(name, f"the runs have too few samples in common to compare; {PASS_A_KEY}")
+        in_order = in_order and (_same_batches(usual, ours) if seen else _is_dealt_out(usual, ours))
+    if seen and in_order:  # The same samples in the same batches were collated or transformed differently.
+        return Fact(name, message, runs, seen.lines(*labels), circumstance=textbook)
+    if in_order:
+        return None
+    witness = seen.lines(*labels) if seen else [f"the order on {labels[1]} is not the order on {labels[0]}, dealt out"]
+    return Fact(name, f"The order changes with the {noun} count.", runs, witness, circumstance=_ORDER_ALONE[noun])
+
+
+def _draws_from_globals(trace: Trace) -> bool:
+    return any(
+        draw.generator.startswith("global") and not draw.fresh for fetch in trace.of(Fetch) for draw in fetch.draws
+    )
+
+
+def _changed_content(evidence: Evidence, epoch: int, usual: Samples, ours: Samples) -> Difference | None:
+    if not (usual.rows.has_contents and ours.rows.has_contents):
+        return None
+    rows = diff(usual.names, ours.names).changed(usual.contents_beside(ours), ours.contents_beside(usual))
+    pairs = [(int(np.argmax(usual.names == ours.names[row])), row) for row in rows[: len(ours.rows.shown) + 1].tolist()]
+    if not pairs:
+        return None
+    before, after = max(pairs, key=lambda pair: pair[0] in usual.rows.shown and pair[1] in ours.rows.shown)
+    return row_difference(f"epoch {epoch}, {ours.name(evidence.identity, after)}", usual.rows, before, ours.rows, after)
+
+
+def _is_random(evidence: Evidence, runs: list[Trace], path: str) -> bool:
+    """A global generator gives a sample other values each epoch, so it explains no field that keeps its own."""
+    for trace in runs:
+        if len(trace.epochs) < 2 or trace.truncated:
+            return True
+        first, second = (Samples.of(evidence.identity, trace, epoch) for epoch in (0, 1))
+        if path not in first.rows.columns or path not in second.rows.columns:
+            return True
+        if len(diff(first.names, second.names).changed(first.rows.columns[path], second.rows.columns[path])):
+            return True
+    return False
+
+
+def _same_batches(usual: Samples, ours: Samples) -> bool:
+    for one, other in zip(_by_rank(usual), _by_rank(ours), strict=True):
+        if not np.array_equal(one[: len(other)], other[: len(one)]):
+            return False
+    sizes = zip(usual.table.shares, ours.table.shares, strict=True)
+    return all(np.array_equal(a.sizes[: len(b.sizes)], b.sizes[: len(a.sizes)]) for a, b in sizes)
+
+
+def _by_rank(samples: Samples) -> list[Column]:
+    return [samples.names[rows] for rows in samples.table.by_rank().values()]
+
+
+def _is_dealt_out(usual: Samples, ours: Samples) -> bool:
+    """Tell whether the ranks follow the baseline's order, as copies or dealt samples, batches or blocks."""
+    orders = [(one, other) for one in _global_orders(usual) for other in (*_global_orders(ours), _by_rank(ours)[-1])]
+    return any(np.array_equal(one[: len(other)], other[: len(one)]) for one, other in orders)
+
+
+def _global_orders(samples: Samples) -> Iterator[Column]:
+    places = np.concatenate([np.arange(len(share)) for share in _by_rank(samples)])
+    for turn in (1, samples.table.batch, len(places) + 1):
+        yield samples.names[np.argsort(places // turn, kind="stable")]
+
+
+CHECK = Check(
+    family="determinism",
+    judge=judge,
+    plan=plan,
+    findings=(
+        FindingType(
+            "nondeterministic",
+            meaning="The same scenario and seed give different output.",
+            fix=or_use("Give every generator a seed that comes from the run's seed.", "SeededDataset"),
+            circumstances=(_HABIT, _DIRECTORY_ORDER),
+            folds=(*DEPENDENT, "replica-mismatch"),
+            essential=True,
+        ),
+        FindingType(
+            "timing-dependent",
+            meaning="The output depends on which worker or rank gets there first.",
+            fix="Compute each sample from its index alone, not from a counter, queue or cache that processes share.",
+            circumstances=(_OUT_OF_ORDER,),
+            folds=("start-method-dependent", *BY_COUNT),
+            probes=("delays",),
+            is_race=True,
+        ),
+        FindingType(
+            "start-method-dependent",
+            meaning="The output differs between fork, spawn and forkserver.",
+            fix="Store what workers need on the dataset: a spawned worker sees no changed global and no process group.",
+        ),
+        FindingType(
+            "worker-count-dependent",
+            meaning="A sample's content changes with the number of workers.",
+            fix=or_use(f"{SEED_EACH_SAMPLE}, not the worker.", "SeededDataset"),
+            severity="warning",
+            circumstances=(TEXTBOOK, _ORDER_ALONE["worker"]),
+            folds=("world-size-dependent",),
+            varies=("workers",),
+        ),
+        FindingType(
+            "world-size-dependent",
+            meaning="A sample's content changes with the number of ranks.",
+            fix=or_use(f"{SEED_EACH_SAMPLE}, not the rank.", "SeededDataset"),
+            severity="warning",
+            circumstances=(TEXTBOOK, _ORDER_ALONE["rank"]),
+            varies=("ranks",),
+        ),
+    ),
+)

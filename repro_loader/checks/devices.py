@@ -4,16 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from repro_loader.checks.check import CONTENT, Check, Fact, FindingType, Note, Statements, Unchecked, or_use, status
+from repro_loader.checks.coverage import SINGLE_GPU, ignores_ranks
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.single_gpu import SINGLE_GPU, ignores_ranks
-from repro_loader.checks.statements import Fact, Note, Statements, Unchecked, status
-from repro_loader.scenario.names import FAMILIES
-from repro_loader.trace.events import Devices, DeviceUse, Failure, Loader, PinnedBatch
+from repro_loader.checks.shapes import Shapes
+from repro_loader.scenario.scenario import Scenario
+from repro_loader.trace.events import Devices, DeviceUse, Failure, Loader, NoSuchDevice, PinnedBatch
 from repro_loader.trace.trace import Trace
-from repro_loader.wording import listed
+from repro_loader.wording import counted, listed
+
+_FEW_BATCHES = 8
+
+
+def plan(shapes: Shapes) -> Iterator[Scenario]:
+    runs = [shapes.glimpse(shapes.distributed(workers), _FEW_BATCHES, experiment="devices") for workers in (0, 1)]
+    yield from runs
+    if not ignores_ranks(shapes.evidence):
+        yield from (runs[0].but(ranks=each.ranks, nodes=each.nodes) for each in shapes.on_nodes()[-1:])
+
+
+def _try_with_devices(evidence: Evidence) -> None:
+    """A pipeline that has not run at all may need them."""
+    scouts = [trace for trace in evidence.experiments("scout") if not trace.scenario.fuzzing]
+    failed_early = any(failure.phase in ("setup", "import") for _, failure in evidence.events(Failure, scouts))
+    if scouts and not failed_early and not any(trace.completed for trace in scouts):
+        for workers in (0, 1):
+            shape = max(scouts, key=lambda trace: (min(trace.scenario.workers, workers), trace.is_distributed))
+            evidence.ask(shape.scenario.but(experiment="devices", max_batches=_FEW_BATCHES))
 
 
 def judge(evidence: Evidence) -> Statements:
+    _try_with_devices(evidence)
     runs = [trace for trace in evidence.traces if trace.of(Devices)]
     single = ignores_ranks(evidence)
     for trace in runs:
@@ -37,7 +58,7 @@ def judge(evidence: Evidence) -> Statements:
     if not whole:
         errors = [failure.error for trace in runs for failure in trace.of(Failure)]
         reason = f"the pipeline did not run with devices: {errors[0]}" if errors else "no run with devices ended"
-        yield from (Unchecked(name, reason) for name in FAMILIES["devices"])
+        yield from (Unchecked(name, reason) for name in (finding.name for finding in CHECK.findings))
         return
     used = [trace for trace in whole if trace.of(DeviceUse)]
     if used:
@@ -51,9 +72,14 @@ def judge(evidence: Evidence) -> Statements:
 
 
 def _wrong_device(trace: Trace) -> Iterator[Fact]:
+    for asked in trace.of(NoSuchDevice)[:1] if trace.layout.nodes > 1 else ():
+        message = f"Rank {asked.rank} selects device {asked.device}, but its node has {counted(asked.count, 'device')}."
+        fix = "Choose the device by LOCAL_RANK. The global rank names a device only on the first node."
+        yield Fact("wrong-pin-device", message, [trace], site=asked.site, fix=fix)
+        return
     places = {event.rank: event for event in trace.of(Devices)}
     uses = [use for use in trace.of(DeviceUse) if use.worker is None]
-    pairs = {(use.rank, (places[use.rank].host, use.device)) for use in uses}
+    pairs = {(use.rank, (trace.node_of(use), use.device)) for use in uses}
     # Any one-to-one assignment will do.
     if len(pairs) == len({rank for rank, _ in pairs}) == len({device for _, device in pairs}) == trace.scenario.ranks:
         return
@@ -65,3 +91,37 @@ def _wrong_device(trace: Trace) -> Iterator[Fact]:
         witness = [f"rank {use.rank}, {thread}: device {use.device} instead of {place.own} ({kind} devices)"]
         yield Fact("wrong-pin-device", message, [trace], witness, use.site)
         return
+
+
+CHECK = Check(
+    family="devices",
+    judge=judge,
+    plan=plan,
+    findings=(
+        FindingType(
+            "wrong-pin-device",
+            meaning="A rank pins memory or opens a context on a device that is not its own.",
+            fix=or_use(
+                "Call torch.cuda.set_device(local_rank) before iterating, and again in every thread that pins.",
+                "Prefetcher",
+            ),
+            suspects=("stream",),
+            essential=True,
+        ),
+        FindingType(
+            "not-pinned",
+            meaning="Pinning was asked for, and a tensor arrives unpinned.",
+            fix="Give the batch class a pin_memory() method, or collate into a dict or a tuple.",
+            suspects=("collate", *CONTENT),
+            probes=("pinning",),
+        ),
+        FindingType(
+            "cuda-in-worker",
+            meaning="A worker process touches the accelerator.",
+            fix="Return CPU tensors from the dataset and collate_fn, and move each batch to the device in the training "
+            "loop.",
+            folds=("crash",),
+            explains=lambda cause, crash: bool(crash.runs[0].workers),
+        ),
+    ),
+)

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from repro_loader.checks.evidence import Evidence
-from repro_loader.trace.digest import combine
-from repro_loader.trace.events import Draw, RankDraws, reader_name
+from repro_loader.samples import chance
+from repro_loader.trace.events import Draw, Fetch, RankDraws, reader_name
+from repro_loader.trace.rows import INDEX
 from repro_loader.trace.trace import Trace
+
+# Seeds are often drawn from a small range, so that up to this share of them may collide.
+_COLLIDING_SEEDS = 0.25
+# A fresh seed from such a range agrees with the same sample's last one no more often than this.
+_CHANCE_OF_EQUAL_SEEDS = 0.01
 
 
 class Use(NamedTuple):
@@ -18,7 +24,7 @@ class Use(NamedTuple):
     worker: int | None
     batch: int | None  # None outside a fetch
     position: int | None = None
-    content: str = ""
+    content: Hashable = ""
 
     @property
     def where(self) -> str:
@@ -28,20 +34,26 @@ class Use(NamedTuple):
 
 def uses(evidence: Evidence, trace: Trace, epoch: int) -> list[Use]:
     def gather() -> Iterator[Use]:
-        passes = evidence.passes(trace, epoch)
+        passes = trace.data_passes(epoch)
         for event in trace.of(RankDraws):
             if trace.epoch_of(event) == epoch and any(each.rank == event.rank for each in passes):
                 yield from (Use(draw, event.rank, None, None) for draw in event.draws)
         for each in passes:
             # A wrapper may deliver one fetch twice, which draws nothing more.
             for number, fetch in {id(fetch): (number, fetch) for number, fetch in enumerate(each.fetches)}.values():
-                for draw in fetch.draws:
-                    whole = draw.step is None or draw.step >= len(fetch.samples) or not fetch.samples[draw.step].fields
-                    sample = None if whole else fetch.samples[draw.step or 0]
-                    identity = (sample.position, combine(sample.fields)) if sample else (None, fetch.digest)
-                    yield Use(draw, each.rank, fetch.worker, number, *identity)
+                yield from _uses_in(fetch, each.rank, number) if fetch.draws else ()
 
     return evidence.remember(("uses", trace, epoch), lambda: list(gather()))
+
+
+def _uses_in(fetch: Fetch, rank: int, batch: int) -> Iterator[Use]:
+    contents, indices = fetch.rows.contents().tolist(), fetch.rows.columns.get(INDEX)
+    for draw in fetch.draws:
+        if draw.step is None or draw.step >= len(contents) or not fetch.rows.has_contents:
+            yield Use(draw, rank, fetch.worker, batch, content=fetch.digest)
+        else:
+            position = None if indices is None else int(indices[draw.step])
+            yield Use(draw, rank, fetch.worker, batch, position, contents[draw.step])
 
 
 def duplicates(found: list[Use]) -> dict[tuple[str, bool], tuple[Use, Use]]:
@@ -59,20 +71,19 @@ def duplicates(found: list[Use]) -> dict[tuple[str, bool], tuple[Use, Use]]:
             if others:
                 earlier = min(others, key=lambda use: use.rank != later.rank)
                 pairs[later.draw.generator, earlier.rank != later.rank].append((earlier, later))
-    # Seeds that are drawn from a small range collide now and then.
     return {
         key: examples[0]
         for key, examples in pairs.items()
-        if any(not later.draw.fresh for _, later in examples) or 4 * len(examples) >= fresh[key[0]]
+        if any(not later.draw.fresh for _, later in examples) or len(examples) >= _COLLIDING_SEEDS * fresh[key[0]]
     }
 
 
 def _are_different_steps(one: Use, other: Use) -> bool:
     if (one.rank, one.batch, one.draw.step) == (other.rank, other.batch, other.draw.step):
-        return False  # an image and its mask
+        return False  # Two fields may share a draw on purpose, as an image and its mask do.
     same_reader = (one.rank, one.worker) == (other.rank, other.worker)
     if same_reader and one.draw.instance != other.draw.instance and not (one.draw.fresh and other.draw.fresh):
-        return False  # libraries give all the transforms of a chain one seed
+        return False  # Libraries give all the transforms of a chain one seed.
     # A sample that is delivered again, with the seed that belongs to it, is the sampler's business.
     same_index = one.position is not None and (one.rank, one.position) == (other.rank, other.position)
     return not (one.draw.fresh and other.draw.fresh and (same_index or one.content == other.content))
@@ -97,7 +108,8 @@ def _same_for_each_sample(ours: list[Use], theirs: list[Use]) -> bool:
     before, after = ({(use.position, use.content, use.draw.start) for use in epoch} for epoch in seeded)
     both = {entry[0] for entry in before} & {entry[0] for entry in after}
     before, after = ({entry for entry in epoch if entry[0] in both} for epoch in (before, after))
-    return len(before & after) >= max(4, 0.75 * min(len(before), len(after)))
+    same, compared = len(before & after), min(len(before), len(after))
+    return 2 * same > compared and chance.too_many(same, compared, _CHANCE_OF_EQUAL_SEEDS)
 
 
 def _same_for_each_reader(ours: list[Use], theirs: list[Use]) -> bool:

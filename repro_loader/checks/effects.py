@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import enum
 from collections import Counter
-from typing import Literal, NamedTuple
 
-from repro_loader.checks.compare import BATCH, INDEX, KEY, SAMPLE, Columns, columns, comparable_epochs, pass_difference
-from repro_loader.checks.determinism import is_repeatable
+import numpy as np
+
+from repro_loader.checks.compare import Samples, comparable_epochs, is_repeatable, pass_difference
 from repro_loader.checks.evidence import Evidence
+from repro_loader.samples.diff import diff
+from repro_loader.samples.identity import Identity, is_telling
 from repro_loader.trace.events import Fetch
+from repro_loader.trace.rows import INDEX
 from repro_loader.trace.trace import Trace
 
 
-class Effect(NamedTuple):
-    kind: Literal["none", "order", "selection", "content", "unknown"]
-    column: str = ""  # for "order": the column in which samples were seen to move
+class Effect(enum.Enum):
+    NONE = "nothing changes"
+    ORDER = "the samples come in another order"
+    SELECTION = "other samples come, in the order of their source"
+    CONTENT = "the same samples have other contents"
+    UNKNOWN = "something changes, but not in a way that can be told"
 
 
 def effect_of(evidence: Evidence, trace: Trace, generator: str) -> Effect:
@@ -27,50 +34,28 @@ def effect_of(evidence: Evidence, trace: Trace, generator: str) -> Effect:
         draw.generator == generator and not draw.fresh for fetch in fetches for draw in fetch.draws
     )
     nudged = evidence.ask(trace.scenario.but(experiment="late-nudge" if goes_on else "nudge", generator=generator))
-    if nudged is None or not nudged.epochs:
-        return Effect("unknown")
-    epochs = [(trace.epochs[epoch], nudged.epochs[epoch]) for epoch in comparable_epochs(trace, nudged)]
-    changed = [pair for pair in epochs if any(pass_difference(a, b, "ab") for a, b in zip(*pair, strict=True))]
-    if not changed:
-        return Effect("none")
-    alone = all(draw.generator == generator for fetch in fetches for draw in fetch.draws)
-    effect = _classify(columns(changed[0][0]), columns(changed[0][1]), alone, trace.truncated)
-    return effect if effect.kind != "content" or is_repeatable(evidence, trace) else Effect("unknown")
+    if not nudged or not nudged.epochs:
+        return Effect.UNKNOWN
+    for epoch in comparable_epochs(trace, nudged):
+        if any(map(pass_difference, trace.epochs[epoch], nudged.epochs[epoch])):
+            before, after = (Samples.of(evidence.identity, run, epoch) for run in (trace, nudged))
+            alone = all(draw.generator == generator for fetch in fetches for draw in fetch.draws)
+            effect = _classify(evidence.identity, before, after, alone=alone)
+            return effect if effect is not Effect.CONTENT or is_repeatable(evidence, trace) else Effect.UNKNOWN
+    return Effect.NONE
 
 
-def _classify(before: Columns, after: Columns, alone: bool, truncated: bool) -> Effect:
+def _classify(identity: Identity, before: Samples, after: Samples, *, alone: bool) -> Effect:
     """`alone` says that no other generator is drawn from in a fetch."""
-    shared = [name for name in before if name in after]
-    if ids := next((name for name in (KEY, INDEX) if name in shared), None):
-        return Effect("content") if before[ids] == after[ids] else _movement(ids, before, after)
-    whole = SAMPLE if SAMPLE in shared else BATCH
-    if whole in shared and before[whole] != after[whole] and Counter(before[whole]) == Counter(after[whole]):
-        return Effect("order", whole)
-    telling = [name for name in shared if name != BATCH and 4 * len(set(before[name])) >= len(before[name])]
-    telling.sort(key=lambda name: -len(set(before[name])))
-    for name in telling:
-        known = set(before[name])
-        changed = [new for old, new in zip(before[name], after[name], strict=False) if old != new]
-        # A field that names the samples keeps its values when they move; noise gets new ones.
-        if (
-            changed
-            and 2 * sum(value in known for value in changed) >= len(changed)
-            and _names_samples(name, before, after)
-        ):
-            return _movement(name, before, after)
-    anchored = any(before[name] == after[name] for name in telling)
-    # Other samples from further on in a large stream look just like new content.
-    return Effect("content" if (anchored and (alone or not truncated)) or (alone and not truncated) else "unknown")
-
-
-def _names_samples(name: str, before: Columns, after: Columns) -> bool:
-    """A field with few values, such as an angle, only seems to move if a more telling one has stayed in place."""
-    distinct = len(set(before[name]))
-    return not any(len(set(values)) > distinct and values == after.get(other) for other, values in before.items())
-
-
-def _movement(name: str, before: Columns, after: Columns) -> Effect:
-    common = set(before[name]) & set(after[name])
-    ours, theirs = ([value for value in table[name] if value in common] for table in (before, after))
-    ascending = name == INDEX and before[name] == sorted(before[name])  # type: ignore[type-var]
-    return Effect("selection" if ascending or (ours == theirs and len(common) > 3) else "order", name)
+    change = diff(before.names, after.names)
+    if np.array_equal(before.names, after.names):
+        return Effect.CONTENT
+    if identity.is_exact or (2 * len(change.kept) > len(after.names) and (identity.reliable or not change.surplus)):
+        is_ascending = identity.fields == (INDEX,) and bool((before.names[1:] >= before.names[:-1]).all())
+        is_thinned = len(change.kept) > before.table.batch and not change.moved
+        return Effect.SELECTION if is_ascending or is_thinned else Effect.ORDER
+    # The names themselves have changed. Other samples from further on in a large stream look just like new content.
+    columns, whole = before.rows.columns, before.table.complete
+    telling = [path for path in before.rows.fields if is_telling(columns[path]) and path in after.rows.columns]
+    stays_in_place = any(np.array_equal(columns[path], after.rows.columns[path]) for path in telling)
+    return Effect.CONTENT if (stays_in_place and (alone or whole)) or (alone and whole) else Effect.UNKNOWN

@@ -6,8 +6,11 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Note, Statements, status
+from repro_loader.checks.check import Check, Circumstance, Fact, FindingType, Note, Statements, Unchecked, status
+from repro_loader.checks.evidence import Evidence, NoTrace
+from repro_loader.checks.shapes import Shapes
+from repro_loader.scenario.platform import CAN_FORK
+from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.events import Built, Devices, DeviceUse, Failure, Fetch, Hang, PickleTrial, SharedMemoryFull
 from repro_loader.trace.trace import Trace
 from repro_loader.wording import counted, listed
@@ -23,18 +26,54 @@ _DOING = {
 }
 
 
+_DISCOVERED = Circumstance(
+    "warning",
+    condition="the loader was discovered in a test, not handed to a check",
+    remark="This matters only if the loader is ever used with spawned workers.",
+)
+
+
+def plan(shapes: Shapes) -> Iterator[Scenario]:
+    if shapes.with_workers and shapes.options.start != ("fork",) and CAN_FORK:
+        yield shapes.glimpse(shapes.with_workers[0], 1, experiment="pickle")
+    if shapes.profile.thorough and not shapes.options.seeding and shapes.wide.is_distributed:
+        yield shapes.wide.scenario.but(seeding="per-rank")
+        # Only the runs with the fewest workers list a long epoch's indices.
+        if (lister := shapes.distributed(workers=0).scenario).sweep and not shapes.wide.scenario.sweep:
+            yield lister.but(seeding="per-rank")
+
+
 def judge(evidence: Evidence) -> Statements:
+    for each in _judge(evidence):
+        if evidence.discovered and isinstance(each, Fact) and _needs_spawn(each):
+            each.circumstance = _DISCOVERED
+        yield each
+
+
+def _needs_spawn(fact: Fact) -> bool:
+    return fact.name == "unpicklable" or (fact.name == "crash" and fact.runs[0].scenario.start != "fork")
+
+
+def _judge(evidence: Evidence) -> Statements:
     certain: dict[tuple[object, ...], Fact] = {}
     left_out: dict[str, list[str]] = {}
+    yield from (status(name, evidence.completed, "no scenario ran to its end") for name in ("crash", "hang"))
     for trace in evidence.traces:
         if (reason := why_inapplicable(evidence, trace)) is not None:
             shape = f"{counted(trace.scenario.ranks, 'rank')} and {counted(trace.scenario.workers, 'worker')}"
             shapes = left_out.setdefault(reason, [])
-            shapes += [shape] * (shape not in shapes and not trace.scenario.resume)
+            if shape not in shapes and not trace.scenario.resume:
+                shapes.append(shape)
         elif trace.of(Failure) and not _only_confirms(evidence, trace):
             for fact in _failure(evidence, trace):
                 # Once a crash stands under either seeding, larger runs of its kind need no rerun to add nothing.
-                kind = (fact.name, trace.scenario.start, bool(trace.scenario.workers))
+                kind = (
+                    fact.name,
+                    trace.scenario.start,
+                    bool(trace.scenario.workers),
+                    trace.layout.nodes,
+                    trace.scenario.control,
+                )
                 if kind in certain:
                     certain[kind].also.append(trace)
                     continue
@@ -51,12 +90,11 @@ def judge(evidence: Evidence) -> Statements:
             yield Fact("unpicklable", message, [trace], [trial.error], trial.site)
     spawned = any(trace.start not in (None, "fork") for trace in evidence.completed)
     yield status("unpicklable", trials or spawned, "no dataset would be sent to a spawned worker")
-    yield from (status(name, evidence.completed, "no scenario ran to its end") for name in ("crash", "hang"))
 
 
 def _fails_again(evidence: Evidence, trace: Trace, twin: Trace) -> bool:
     """A crash that comes and goes is not cured by the seeding."""
-    return evidence.ask(trace.scenario.but(attempt=1)) is None
+    return evidence.ask(trace.scenario.but(attempt=1)) is NoTrace.UNAVAILABLE
 
 
 def why_inapplicable(evidence: Evidence, trace: Trace) -> str | None:
@@ -102,7 +140,7 @@ def _is_unsupported(failure: Failure) -> bool:
 
 def _failure(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
     if trace.scenario.experiment not in (None, "scout"):
-        return  # the experiment may be the cause
+        return  # The experiment may be the cause.
     failure = trace.of(Failure)[0]
     lines = failure.traceback.splitlines()
     # A worker that cannot unpickle its arguments dies before torch can report anything.
@@ -134,10 +172,9 @@ def _hints(trace: Trace) -> list[str]:
 
 
 def _hang(evidence: Evidence, trace: Trace) -> Statements:
-    if trace.scenario.experiment not in (None, "scout"):
-        yield Note(
-            f"The {trace.scenario.experiment} probe made the pipeline hang, so the remaining runs were left out."
-        )
+    if trace.hang_may_be_ours:
+        cause = f"the {trace.scenario.experiment} experiment" if trace.scenario.experiment else "cutting the loop short"
+        yield Unchecked("hang", f"the run with {trace.scenario} stood still, which {cause} may have caused")
         return
     alike: dict[str, list[str]] = {}
     stacks = trace.of(Hang)[0].stacks
@@ -149,3 +186,37 @@ def _hang(evidence: Evidence, trace: Trace) -> Statements:
     # A batch that a worker cannot send is only printed about, and its rank waits for ever.
     witness += [f"the last error that was printed: {line}" for line in _last_printed_error(trace)]
     yield Fact("hang", message, [trace], _hints(trace) + witness)
+
+
+CHECK = Check(
+    family="failures",
+    judge=judge,
+    plan=plan,
+    findings=(
+        FindingType(
+            "unpicklable",
+            meaning="The pipeline cannot start under spawn or forkserver, the defaults on macOS, Windows and Python "
+            "3.14.",
+            fix="Use a module-level function or functools.partial instead of a lambda; open files on first use in each "
+            "worker.",
+            circumstances=(_DISCOVERED,),
+            folds=("crash",),
+            explains=lambda cause, crash: crash.runs[0].scenario.start != "fork",
+            probes=("pickling",),
+        ),
+        FindingType(
+            "crash",
+            meaning="The pipeline raised an exception, or one of its processes died.",
+            fix="Mend this error. If the pipeline is not meant to work with these counts, call env.skip(reason).",
+            essential=True,
+        ),
+        FindingType(
+            "hang",
+            meaning="No process of a run made progress within the time-out.",
+            fix="Take locks in a `with`, and have every rank call every collective. If a step is just slow, raise "
+            "timeout.",
+            suspects=(),
+            essential=True,
+        ),
+    ),
+)

@@ -6,14 +6,30 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
+from repro_loader.checks.check import (
+    Check,
+    Circumstance,
+    Fact,
+    FindingType,
+    Note,
+    Statements,
+    Unchecked,
+    or_use,
+    status,
+)
+from repro_loader.checks.determinism import DIFFERENCES
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Statements, status
 from repro_loader.scenario.platform import USUAL_START
 from repro_loader.trace.events import EpochStart, Event, LockWait, SectionVisit
 from repro_loader.trace.trace import Trace
 from repro_loader.wording import listed
 
 _LONGEST_CYCLE = 5
+_UNSEEN_LOCK = Circumstance(
+    "warning",
+    condition="no lock was seen, yet a forced stall gave no overlap",
+    remark="It may be a kind of lock that cannot be observed.",
+)
 
 
 def judge(evidence: Evidence) -> Statements:
@@ -30,6 +46,13 @@ def judge(evidence: Evidence) -> Statements:
     reason = "no section had two holders" if sections else "no code is marked with section() or sections="
     yield from (status(name, contended, reason) for name in ("lock-overlap", "lock-not-shared"))
     yield status("lock-order", any(trace.of(LockWait) for trace in runs), "no lock was taken while another was held")
+    entered = {visits[0].name for _, visits in sections}
+    for name in (name for name in evidence.options.sections if name not in entered and evidence.completed):
+        reason = f"sections={name!r} was never entered"
+        yield Note(
+            f"{reason}; the pipeline does not call it, or calls a copy that it took before the function was marked."
+        )
+        yield from (Unchecked(check, reason) for check in ("lock-overlap", "lock-not-shared"))
 
 
 def _holder(event: Event) -> str:
@@ -37,9 +60,10 @@ def _holder(event: Event) -> str:
 
 
 def _visits_by_section(trace: Trace) -> Iterator[list[SectionVisit]]:
+    """Locks and clocks belong to one host, so sections are judged within a node."""
     by_name = defaultdict(list)
     for visit in trace.sections:
-        by_name[visit.name].append(visit)
+        by_name[visit.name, trace.node_of(visit)].append(visit)
     yield from by_name.values()
 
 
@@ -49,12 +73,11 @@ def _guards(visit: SectionVisit | LockWait) -> str:
 
 def overlapping_visits(trace: Trace) -> Iterator[tuple[SectionVisit, SectionVisit]]:
     """Yield each visit that began while an earlier one to its section lasted, after that earlier one."""
-    inside: dict[str, SectionVisit] = {}
-    for visit in trace.sections:
-        earlier = inside.setdefault(visit.name, visit)
-        if earlier is not visit and visit.overlaps(earlier):
-            yield earlier, visit
-        inside[visit.name] = max(earlier, visit, key=lambda each: each.left)
+    for inside, *later in _visits_by_section(trace):
+        for visit in later:
+            if visit.overlaps(inside):
+                yield inside, visit
+            inside = max(inside, visit, key=lambda each: each.left)
 
 
 def _overlap(trace: Trace) -> Iterator[Fact]:
@@ -92,13 +115,15 @@ def _unshared(trace: Trace, visits: list[SectionVisit], overlapped: bool) -> Ite
             yield Fact("lock-not-shared", message, [trace], witness, pair[1].site)
         elif not overlapped and trace.scenario.start == USUAL_START:  # a spawned worker cannot tell a semaphore's kind
             message = f"No lock was seen around section {pair[0].name!r}, though its holders never overlapped."
-            yield Fact("lock-not-shared", message, [trace], witness, pair[0].site, "unseen-lock")
+            yield Fact("lock-not-shared", message, [trace], witness, pair[0].site, _UNSEEN_LOCK)
 
 
 def _could_meet(trace: Trace, one: LockWait, other: LockWait) -> bool:
     """Tell whether two threads could stand at these waits at the same time."""
+    if trace.node_of(one) != trace.node_of(other):
+        return False
     if {lock.identity for lock in one.locks} & {lock.identity for lock in other.locks}:
-        return False  # a common outer lock
+        return False  # A common outer lock keeps them apart.
     # Another worker could have been given either sample.
     swappable = one.worker is not None and trace.scenario.workers > 1 and not one.wanted.identity.startswith("thread:")
     return _holder(one) != _holder(other) or swappable
@@ -125,3 +150,34 @@ def _inversion(trace: Trace) -> Iterator[Fact]:
         ]
         message = "Locks are taken in opposite orders, which deadlocks when the two paths meet."
         yield Fact("lock-order", message, [trace], witness, cycle[-1].site)
+
+
+CHECK = Check(
+    family="locks",
+    judge=judge,
+    plan=lambda shapes: (*shapes.other_start_methods(), *shapes.delayed()),
+    findings=(
+        FindingType(
+            "lock-overlap",
+            meaning="Two holders were inside one marked section at once.",
+            fix=or_use("Hold one lock that all ranks and workers share around the whole section.", "SharedLock"),
+            folds=DIFFERENCES,
+            essential=True,
+            is_race=True,
+        ),
+        FindingType(
+            "lock-not-shared",
+            meaning="A marked section is guarded by different locks, or by none, even if no overlap happened.",
+            fix="A threading lock is copied into each worker, and a lock made in a rank stays in that rank. Use a file "
+            "lock, such as repro_loader.reference.SharedLock.",
+            circumstances=(_UNSEEN_LOCK,),
+            folds=DIFFERENCES,
+        ),
+        FindingType(
+            "lock-order",
+            meaning="Locks are taken in opposite orders, even if no deadlock happened.",
+            fix="Take the locks in one order everywhere, or replace them with one lock.",
+            folds=("hang",),
+        ),
+    ),
+)

@@ -2,47 +2,85 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import dataclasses
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
+from repro_loader.checks.check import Check, Fact, FindingType, Statements, Unchecked, or_use, status
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Statements, status
+from repro_loader.checks.shapes import Shapes
+from repro_loader.scenario.limits import CENSUSES
+from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.events import Census, PrivateMemory
 from repro_loader.trace.trace import Trace
 from repro_loader.wording import counted
 
-CENSUSES = 4  # three rises in a row are no lazy start-up
+# A cache is bounded, so only what still grows after so many passes is a leak.
+_PASSES_TO_FILL_A_CACHE = 32
 # A forked worker dirties about 10 MB by itself.
 _NOTABLE_BYTES = 40 * 2**20
+# Data that is split between the workers shrinks to less than this share as they are added.
+_SHRINKS_TO = 0.8
+
+
+def plan(shapes: Shapes) -> Iterator[Scenario]:
+    with_workers = shapes.with_workers[:1] if shapes.profile.thorough and not shapes.costly else []
+    for trace in (shapes.small, *with_workers):
+        yield shapes.brief(trace, experiment="leaks", epochs=CENSUSES, skim=0)
 
 
 def judge(evidence: Evidence) -> Statements:
-    runs = [trace for trace in evidence.experiments("leaks") if trace.completed]
-    series = [(trace, counts) for trace in runs for counts in _series(trace) if len(counts) >= CENSUSES]
-    for trace, censuses in series:
-        yield from _growth(trace, censuses)
-    yield status("leak", series, "no run had enough epochs")
+    runs = [trace for trace in evidence.experiments("leaks") if trace.completed and trace.scenario.epochs <= CENSUSES]
+    yield status("leak", [series for trace in runs for series in _series(trace)], "no run had enough epochs")
+    yield from _leak(evidence, runs)
     yield from _memory(evidence)
 
 
-def _series(trace: Trace) -> Iterator[list[Census]]:
+def _leak(evidence: Evidence, runs: list[Trace]) -> Statements:
+    """Follow up each growth with a long run, one at a time, until one is confirmed."""
+    for trace in runs:
+        for moment in dict.fromkeys(censuses[0].moment for censuses in _series(trace) if _growth(trace, censuses)):
+            experiment = "leaks" if moment == "epoch" else "rebuilds"
+            longer = evidence.ask(trace.scenario.but(experiment=experiment, epochs=_PASSES_TO_FILL_A_CACHE + CENSUSES))
+            if not longer:
+                yield Unchecked("leak", "something grows over a few passes, and a longer run did not end")
+                return
+            if facts := [fact for censuses in _series(longer) if (fact := _growth(longer, censuses))]:
+                yield dataclasses.replace(facts[0], runs=[longer, trace])
+                return
+
+
+def _series(trace: Trace) -> list[list[Census]]:
     found = defaultdict(list)
     for census in trace.of(Census):
         found[census.pid, census.moment].append(census)
-    yield from found.values()
+    return [censuses[-CENSUSES:] for censuses in found.values() if len(censuses) >= CENSUSES]
 
 
-def _growth(trace: Trace, censuses: list[Census]) -> Iterator[Fact]:
-    last = censuses[-1]
-    # Our own early stop may strand a pipeline's threads and processes.
-    cut_short = trace.truncated and trace.built.kind in ("iterable", "loop", "script")
-    for kind in () if cut_short else last.counts:
-        counts = [census.counts[kind] for census in censuses]
+def _growth(trace: Trace, censuses: list[Census]) -> Fact | None:
+    first, last = censuses[0], censuses[-1]
+    if trace.truncated and trace.built.kind in ("iterable", "loop", "script"):
+        return None  # Our own early stop may strand a pipeline's threads and processes.
+    for kind in last.held:
+        counts = [sum(census.held[kind].values()) for census in censuses]
         if all(later > earlier for earlier, later in pairwise(counts)):
+            what = _what_grows(first.held[kind], last.held[kind])
             step = "each epoch" if last.moment == "epoch" else "each loader that is built, used and discarded"
-            witness = [f"{last.who} holds {' then '.join(map(str, counts))} {kind}, such as {last.examples[kind]}"]
-            yield Fact("leak", f"The number of {kind} grows with {step}.", [trace], witness)
+            held = f"{last.who} holds {' then '.join(map(str, counts))} {kind}"
+            witness = [f"after {_PASSES_TO_FILL_A_CACHE} passes {held}; what grows is {what}"]
+            return Fact("leak", f"The number of {kind} grows with {step}.", [trace], witness)
+    return None
+
+
+def _what_grows(before: dict[str, int], after: dict[str, int]) -> str:
+    """Things that differ only in their numbers, such as pipes or temporary files, count as one kind."""
+    kinds = defaultdict(list)
+    for description in (Counter(after) - Counter(before)).elements():
+        kinds[re.sub(r"\d+", "", description)].append(description)
+    grown = max(kinds.values(), key=len)
+    return grown[-1] if len(set(grown)) == 1 else f"{grown[-1]} and its like"
 
 
 def _memory(evidence: Evidence) -> Statements:
@@ -55,8 +93,7 @@ def _memory(evidence: Evidence) -> Statements:
             smallest.setdefault(trace.workers or 0, (trace, min(peaks.values())))
     if len(smallest) > 1:
         (few, usual), (many, each) = smallest[min(smallest)], smallest[max(smallest)]
-        # Data that is split shrinks as workers are added.
-        if each >= _NOTABLE_BYTES and each >= 0.8 * usual:
+        if each >= _NOTABLE_BYTES and each >= _SHRINKS_TO * usual:
             message = f"Each worker holds about {each >> 20} MB of its own, however many workers there are."
             witness = [
                 f"with {counted(trace.workers or 0, 'worker')}, each holds {size >> 20} MB"
@@ -64,3 +101,26 @@ def _memory(evidence: Evidence) -> Statements:
             ]
             yield Fact("memory-per-worker", message, [many, few], witness)
     yield status("memory-per-worker", len(smallest) > 1, "it needs two worker counts above 0, forked, on Linux")
+
+
+CHECK = Check(
+    family="resources",
+    judge=judge,
+    plan=plan,
+    findings=(
+        FindingType(
+            "leak",
+            meaning="Processes, threads, descriptors or shared memory still grow after 32 epochs, or 32 loaders.",
+            fix="Close what each fetch opens, and stop what each epoch starts.",
+            essential=True,
+            probes=("census",),
+        ),
+        FindingType(
+            "memory-per-worker",
+            meaning="Each worker holds a private copy of the data.",
+            fix=or_use("Keep the data in arrays, which workers share, or load only each worker's part.", "PackedList"),
+            severity="warning",
+            probes=("memory",),
+        ),
+    ),
+)

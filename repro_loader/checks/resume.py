@@ -1,37 +1,110 @@
-"""A run that is saved and restored must go on as the unbroken run does."""
+"""A run that is saved and restored must go on as the unbroken run does.
+
+It is judged on the stream of batches. So a loader that is restored at the very end of an epoch may give an empty pass,
+or go straight on to the next epoch.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from repro_loader.checks.compare import BATCH, SAMPLE, columns, comparable_epochs, id_column, pass_difference
-from repro_loader.checks.determinism import is_repeatable
+from repro_loader.checks.check import Check, Circumstance, Fact, FindingType, Statements, or_use, status
+from repro_loader.checks.compare import Difference, Samples, blamed, comparable_epochs, pass_difference
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.identity import Ledger, unnamed_ledger
-from repro_loader.checks.statements import Fact, Statements, status
-from repro_loader.scenario.scenario import BETWEEN_EPOCHS, Scenario
-from repro_loader.trace.events import EmptyPass, EpochStart, Fetch, RankDraws, ResumeAware
-from repro_loader.trace.trace import Pass, Trace
-from repro_loader.wording import counted, listed
+from repro_loader.checks.shapes import Shapes
+from repro_loader.samples.diff import diff
+from repro_loader.scenario.scenario import BETWEEN_EPOCHS, Position, Scenario
+from repro_loader.trace.events import EpochStart, Fetch, RankDraws, ResumeAware
+from repro_loader.trace.passes import Pass, View
+from repro_loader.trace.rows import Column
+from repro_loader.trace.trace import Trace
+from repro_loader.wording import counted
 
 _NAME = "resume-mismatch"
+_MOST_POINTS = 32
+_NAMED = 4
+_LONGEST_NAME = 16
+
+_RE_AUGMENTED = Circumstance(
+    "warning",
+    condition="the right samples arrive, with other augmentation",
+    remark="The state does not cover the random generators.",
+)
+_LIBRARY_STATE = Circumstance(
+    "warning",
+    condition="the state is that of a library's dataset or sampler",
+    remark="The state belongs to a library's dataset or sampler; this matters only if you save it.",
+)
+
+_PREFETCHED = or_use("Save what training consumed, not what workers have prefetched.", "ElasticSampler")
+_READ_AHEAD = "The saved position is ahead of training. Save what is held in buffers too, or count what was yielded."
+_BEHIND = "The saved position is behind training. Count each batch before it is yielded, and keep it in the state."
+_WORKERS_STATE = "Workers advance their own copies, which the state does not see. Use torchdata's StatefulDataLoader."
+_SECOND_RESUME = "After a restore, go on counting from the restored position, so that the next state is right too."
+_OTHER_COUNTS = or_use(
+    "Save the position in the global order, in samples, not in one rank's batches.", "ElasticSampler"
+)
+_OTHER_ORDER = "Save the epoch and the seed, or the generator's state at the epoch's start, that the order came from."
+_OTHER_CONTENT = "Restore every setting that changes during training, and do so before the workers start."
+_OTHER_DRAWS = or_use("Save the generators' states too, or seed each sample by its epoch and index.", "SeededDataset")
 
 
 def can_resume(trace: Trace) -> bool:
     return bool(trace.of(ResumeAware) if trace.built.kind == "loop" else trace.built.state)
 
 
+def plan(shapes: Shapes) -> Iterator[Scenario]:
+    for unbroken in dict.fromkeys((shapes.small, shapes.wide)) if can_resume(shapes.small) else ():
+        shape = shapes.brief(unbroken, skim=0)
+        steps = [min(each.read for each in passes) for passes in unbroken.epochs]
+        # A later epoch can be reached only if the earlier ones are read to their end.
+        is_whole = not unbroken.truncated and max(each.read for each in unbroken.passes) < shape.max_batches
+        if not steps or not (first := min(steps[0], shape.max_batches - 1)):
+            continue
+        middle, last = Position(0, max(1, first // 3)), len(steps) - 1
+        plans: list[tuple[Position, ...]] = [(middle,)]
+        if is_whole and last and steps[last]:
+            plans.append((Position(last, max(1, steps[last] // 2)),))
+        if shapes.profile.thorough and middle.batch < first:
+            plans.append((middle, Position(0, middle.batch + 1)))
+        if shapes.profile.thorough and is_whole and last:
+            plans += [(Position(0, first),), (Position(0, BETWEEN_EPOCHS),)]
+        if shapes.profile.every_resume_point:
+            plans += [(Position(0, batch),) for batch in range(1, min(first, _MOST_POINTS))]
+        yield from (shape.but(resume=points) for points in plans)
+        ranks, workers = shapes.options.resume_ranks, shapes.options.resume_workers
+        counts = (ranks or shape.ranks, shape.workers if workers is None else workers)
+        if counts != (shape.ranks, shape.workers):
+            yield shape.but(resume=(middle,), resume_on=counts)
+
+
 def judge(evidence: Evidence) -> Statements:
     pairs = list(evidence.pairs(resume=(), resume_on=None))
-    for unbroken, resumed in pairs:
-        fact = next(_mismatch(evidence, unbroken, resumed), None)
-        if fact and is_repeatable(evidence, unbroken):
-            if resumed.built.state == "library":
-                fact.circumstance = "library-state"
-            yield fact
     stateful = any(map(can_resume, evidence.plain))
     yield status(_NAME, pairs, "no resumed run ended" if stateful else "nothing has state_dict and load_state_dict")
+    faults = [fact for pair in pairs for fact in sorted(_mismatches(evidence, *pair), key=_is_softened)[:1]]
+    faults = [fact for fact in faults if not _restores_its_own_epoch(evidence, *fact.runs)]
+    for fact in faults:
+        scenario = fact.runs[0].scenario
+        if len(scenario.resume) > 1:
+            if any(len(other.runs[0].scenario.resume) == 1 and not other.circumstance for other in faults):
+                continue  # A single resume shows it more simply.
+            fact.fix = fact.fix if fact.circumstance else _SECOND_RESUME
+        if fact.runs[0].built.state == "library":
+            fact.circumstance = _LIBRARY_STATE
+        yield blamed(evidence, fact)
+
+
+def _restores_its_own_epoch(evidence: Evidence, resumed: Trace, unbroken: Trace) -> bool:
+    """A loader that counts the epochs itself may be put off by being told one, which its users would never do."""
+    if not resumed.built.has_set_epoch:
+        return False
+    untold = evidence.ask(resumed.scenario.but(state_has_epoch=True))
+    return bool(untold and not any(_mismatches(evidence, unbroken, untold)))
+
+
+def _is_softened(fact: Fact) -> bool:
+    return fact.circumstance is not None
 
 
 def _when(scenario: Scenario) -> str:
@@ -44,65 +117,112 @@ def _when(scenario: Scenario) -> str:
     return f"Resumed{moved} {' and '.join(points)}"
 
 
-def _mismatch(evidence: Evidence, unbroken: Trace, resumed: Trace) -> Iterator[Fact]:
-    runs, when, facts = [resumed, unbroken], _when(resumed.scenario), []
+def _mismatches(evidence: Evidence, unbroken: Trace, resumed: Trace) -> Iterator[Fact]:
+    runs, when = [resumed, unbroken], _when(resumed.scenario)
     for epoch in comparable_epochs(unbroken, resumed):
-        ours, theirs = unbroken.epochs[epoch], resumed.epochs[epoch]
-        witness: Sequence[str] = []
         if resumed.scenario.resume_on:
-            ledger = unnamed_ledger(evidence, unbroken, epoch)
-            # Each rank count has its own tail, and may deal the samples in its own order.
-            tail = len(theirs) * (ledger.tail // ledger.ranks if isinstance(ledger, Ledger) else 1)
-            replicas = resumed.scenario.ranks > len(evidence.passes(unbroken, epoch))
-            damage = None if replicas or unbroken.truncated else _lost_or_repeated(ours, theirs, tail)
+            if damage := _on_other_counts(evidence, unbroken, resumed, epoch):
+                yield Fact(_NAME, f"{when}, epoch {epoch} {damage}.", runs, fix=_OTHER_COUNTS)
+            continue
+        for ours, theirs in zip(unbroken.epochs[epoch], resumed.epochs[epoch], strict=True):
+            if _rolls_over(unbroken, resumed, ours, theirs):
+                return  # Its epochs are now one ahead of those that the harness announces.
+            if difference := pass_difference(ours, theirs):
+                yield _diagnosis(evidence, runs, [theirs, ours], difference, f"{when}, epoch {epoch}")
+                break
+
+
+def _rolls_over(unbroken: Trace, resumed: Trace, ours: Pass, theirs: Pass) -> bool:
+    """Tell whether a pass that was restored at its very end went on with the batches of the next epoch."""
+    if (ours.epoch, ours.read) not in resumed.scenario.resume or not ours.whole or theirs.read <= ours.read:
+        return False
+    if ours.epoch + 1 == len(unbroken.epochs):
+        return True
+    return not pass_difference(unbroken.epochs[ours.epoch + 1][ours.rank], theirs, skip=ours.read)
+
+
+def _diagnosis(evidence: Evidence, runs: list[Trace], passes: list[Pass], difference: Difference, subject: str) -> Fact:
+    identity, workers = evidence.identity, runs[0].workers
+    resumed, unbroken = (
+        Samples.of(identity, trace, each.epoch, [each]) for trace, each in zip(runs, passes, strict=True)
+    )
+    lost, repeated = _lost_and_repeated(unbroken, resumed, reliable=identity.reliable)
+    fact = Fact(_NAME, "", runs, difference.lines("unbroken", "resumed"))
+    if damage := _damage(evidence, [(unbroken, "loses", lost), (resumed, "repeats", repeated)], 1):
+        is_stream = any(loader.stream for loader in resumed.table.loaders)
+        if len(lost) and len(repeated):
+            fact.fix = _OTHER_ORDER
+        elif len(lost):
+            fact.fix = _PREFETCHED if workers else _READ_AHEAD
         else:
-            differing = ((a, b) for a, b in zip(ours, theirs, strict=True) if pass_difference(a, b, "ab"))
-            if (pair := next(differing, None)) is None:
-                continue
-            witness = pass_difference(*pair, ("unbroken", "resumed")) or []
-            damage = _lost_or_repeated(pair[:1], pair[1:], 1) or _reordered(*pair)
-            damage = damage or (None if _draws_much(unbroken) else "has other content")
-            if damage is None:
-                message = f"{when}, epoch {epoch} has the same samples with other random augmentation."
-                facts.append(Fact(_NAME, message, runs, witness, circumstance="re-augmented"))
-        if damage:
-            yield Fact(_NAME, f"{when}, epoch {epoch} {damage}.", runs, witness)
-    yield from facts
-    if resumed.of(EmptyPass):
-        message = f"{when}, the first pass over the loader gives nothing; only the next is the new epoch."
-        yield Fact(_NAME, message, runs, circumstance="empty-pass")
+            fact.fix = _WORKERS_STATE if workers and is_stream else _BEHIND
+    elif diff(unbroken.names, resumed.names).moved:
+        damage, fact.fix = "comes in another order", _OTHER_ORDER
+    elif not unbroken.table.complete and identity.reliable and len(diff(unbroken.names, resumed.names).new):
+        damage, fact.fix = "goes on with other samples", _PREFETCHED if workers else _READ_AHEAD
+    elif _draws_much(runs[1]):
+        damage, fact.fix = "has the same samples with other random augmentation", _OTHER_DRAWS
+        fact.circumstance = _RE_AUGMENTED
+    else:
+        damage, fact.fix = "has other content", _OTHER_CONTENT
+    fact.message = f"{subject} {damage}."
+    return fact
+
+
+def _on_other_counts(evidence: Evidence, unbroken: Trace, resumed: Trace, epoch: int) -> str:
+    """Each count has its own tail, and may deal the samples in its own order."""
+    if unbroken.layout.data_ranks < unbroken.scenario.ranks or unbroken.truncated:
+        return ""
+    before, after = (Samples.of(evidence.identity, trace, epoch, trace.epochs[epoch]) for trace in (unbroken, resumed))
+    lost, repeated = _lost_and_repeated(before, after, reliable=evidence.identity.reliable)
+    return _damage(evidence, [(before, "loses", lost), (after, "repeats", repeated)], after.table.tail)
+
+
+def _lost_and_repeated(unbroken: Samples, resumed: Samples, *, reliable: bool) -> tuple[Column, Column]:
+    change = diff(unbroken.names, resumed.names)
+    if not (unbroken.table.complete and resumed.table.complete):
+        # Of a prefix, only what the resumed run has gone past can be lost.
+        rows = diff(resumed.names, unbroken.names).kept
+        lost = diff(unbroken.names[: rows.max(initial=0)], resumed.names).lost
+        return lost if reliable else lost[:0], change.repeated
+    # A new name may be a lost sample with other noise, or one that the other run dropped from its last batch.
+    renamed = min(len(change.new), len(change.lost))
+    extra = change.repeated if reliable or len(change.new) == renamed else resumed.names[len(unbroken.names) :]
+    return change.lost[renamed:], extra
+
+
+def _damage(evidence: Evidence, kinds: Sequence[tuple[Samples, str, Column]], tail: int) -> str:
+    identity, parts = evidence.identity, []
+    noun = "batch" if identity.view is View.BATCHES and not identity.reliable else "sample"
+    for samples, verb, names in kinds:
+        if len(names) >= tail:
+            rows = diff(names, samples.names).kept[:_NAMED].tolist()
+            labels = list(dict.fromkeys(evidence.identity.label(samples.table, row) for row in rows))
+            more = f" and {len(names) - len(labels)} more" if len(names) > len(labels) else ""
+            is_readable = evidence.identity.reliable and max(map(len, labels)) < _LONGEST_NAME
+            parts.append(
+                f"{verb} {counted(len(names), noun)}" + (f" ({', '.join(labels)}{more})" if is_readable else "")
+            )
+    return " and ".join(parts)
 
 
 def _draws_much(trace: Trace) -> bool:
     """Tell whether there are draws beyond the seed and the shuffle that begin each pass."""
-    in_fetches = any(fetch.draws for fetch in trace.of(Fetch))
-    return in_fetches or len(trace.of(RankDraws)) > 2 * len(trace.of(EpochStart))
+    return any(fetch.draws for fetch in trace.of(Fetch)) or len(trace.of(RankDraws)) > 2 * len(trace.of(EpochStart))
 
 
-def _lost_or_repeated(unbroken: Sequence[Pass], resumed: Sequence[Pass], tail: int) -> str | None:
-    ours, theirs = columns(unbroken), columns(resumed)
-    name = id_column(ours, theirs) or (SAMPLE if SAMPLE in ours else BATCH)
-    expected, got = Counter(ours.get(name, [])), Counter(theirs.get(name, []))
-    lost, extra = expected - got, got - expected
-    if name in (SAMPLE, BATCH):  # new digests are the lost samples with other noise, as far as their number goes
-        new = sum(count for value, count in extra.items() if value not in expected)
-        lost, extra = (Counter(list(each.elements())[new:]) for each in (lost, extra))
-    if any(each.truncated for each in (*unbroken, *resumed)):
-        lost = Counter() if len(got) >= len(expected) else lost
-        extra = Counter({value: count for value, count in extra.items() if value in expected})
-    noun = "batch" if name == BATCH else "sample"
-    parts = [
-        f"{verb} {counted(values.total(), noun)}"
-        + (f" ({listed(values, 4)})" if max(len(str(v)) for v in values) < 16 else "")
-        for verb, values in (("loses", lost), ("repeats", extra))
-        if values.total() >= tail
-    ]
-    return " and ".join(parts) or None
-
-
-def _reordered(unbroken: Pass, resumed: Pass) -> str | None:
-    ours, theirs = columns([unbroken]), columns([resumed])
-    name = id_column(ours, theirs) or BATCH
-    moved = any(a != b for a, b in zip(ours[name], theirs[name], strict=False))
-    noise = name in (SAMPLE, BATCH) and set(ours[name]) != set(theirs[name])
-    return "comes in another order" if moved and not noise else None
+CHECK = Check(
+    family="resume",
+    judge=judge,
+    plan=plan,
+    findings=(
+        FindingType(
+            _NAME,
+            meaning="`state_dict` and `load_state_dict` do not continue the unbroken run.",
+            fix=or_use("Save the epoch, the seed and how much training has consumed.", "ElasticSampler"),
+            suspects=("state",),
+            circumstances=(_RE_AUGMENTED, _LIBRARY_STATE),
+            essential=True,
+        ),
+    ),
+)

@@ -2,23 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from repro_loader.checks.check import Check, Fact, FindingType, Statements, Unchecked, or_use, status
 from repro_loader.checks.compare import side_by_side
+from repro_loader.checks.determinism import BY_COUNT, DIFFERENCES
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Statements, status
+from repro_loader.checks.shapes import Shapes
+from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.events import Batch, HandleUse, Overwritten, Reread
+
+_REREAD_BATCHES = 32
+_REREAD_EPOCHS = 3  # with draws that follow the epoch, a change may by chance be the same in two
+
+
+def plan(shapes: Shapes) -> Iterator[Scenario]:
+    yield shapes.glimpse(shapes.small, _REREAD_BATCHES, experiment="reread", epochs=_REREAD_EPOCHS)
 
 
 def judge(evidence: Evidence) -> Statements:
     rereads = list(evidence.events(Reread, evidence.traces))
+    yield status("mutated-source", rereads, "no data could be read twice")
     for trace, reread in rereads:
-        if reread.changed:
-            message = f"Loading changes {reread.changed}, so the next read of the same data differs."
-            heading = f"field {reread.field!r}" if reread.field else "one sample"
-            witness = side_by_side(
-                f"{heading}, read twice with the same randomness", [reread.first, reread.second], ["first", "second"]
-            )
+        if reread.changed and reread.of_store:
+            message = f"Loading changes {reread.changed} again and again, so the changes pile up."
+            witness = side_by_side("what is stored there", [reread.first, reread.second], ["at first", "later"])
             yield Fact("mutated-source", message, [trace], witness)
-    yield status("mutated-source", rereads, "no dataset could be read twice")
+        elif reread.changed:
+            message = f"Loading changes {reread.changed}, so the next read of the same data differs."
+            heading = (
+                f"{f'field {reread.field!r}' if reread.field else 'one sample'}, read twice with the same randomness"
+            )
+            witness = side_by_side(heading, [reread.first, reread.second], ["first", "second"])
+            yield Fact("mutated-source", message, [trace], witness)
+        elif reread.doubt:
+            yield Unchecked("mutated-source", reread.doubt)
 
     for trace, change in evidence.events(Overwritten):
         when = "before its batch is collated" if change.what == "sample" else "after it was delivered"
@@ -32,3 +50,34 @@ def judge(evidence: Evidence) -> Statements:
         message = f"Workers all read through {use.path}, which was opened before they were forked."
         yield Fact("shared-handle", message, [trace], [f"{use.who} uses {use.description}, as inherited from its rank"])
     yield status("shared-handle", forked, "no run had several forked workers")
+
+
+CHECK = Check(
+    family="state",
+    judge=judge,
+    plan=plan,
+    findings=(
+        FindingType(
+            "mutated-source",
+            meaning="Loading changes the stored data, so later reads differ.",
+            fix=or_use("Copy a record before you change it.", "PackedList, which gives a fresh copy on every read"),
+            folds=("reused-buffer", "start-method-dependent", *BY_COUNT),
+            essential=True,
+            probes=("reread",),
+        ),
+        FindingType(
+            "reused-buffer",
+            meaning="A sample or a batch changes after it was handed over.",
+            fix="Return a new array or a copy from each fetch, rather than one buffer filled again.",
+            folds=DIFFERENCES,
+        ),
+        FindingType(
+            "shared-handle",
+            meaning="Forked workers read through one inherited file offset or connection.",
+            fix="Open it in each worker, on first use after checking os.getpid(), or read with os.pread or mmap.",
+            folds=("crash", *DIFFERENCES, "shard-overlap", "missing-samples", "uneven-ranks", "wrong-length"),
+            explains=lambda cause, consequence: bool(consequence.runs[0].workers),
+            probes=("handles",),
+        ),
+    ),
+)

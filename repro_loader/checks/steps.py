@@ -3,89 +3,119 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
+from repro_loader.checks.check import ORDER, Check, Circumstance, Fact, FindingType, Statements, or_use, status
 from repro_loader.checks.compare import pass_difference
+from repro_loader.checks.coverage import SINGLE_GPU, ignores_ranks
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.identity import loaders_in
-from repro_loader.checks.single_gpu import SINGLE_GPU, ignores_ranks
-from repro_loader.checks.statements import Fact, Statements, status
 from repro_loader.trace.events import Hang, LoaderEnd
-from repro_loader.trace.trace import Pass, Trace
+from repro_loader.trace.passes import Pass
+from repro_loader.trace.trace import Trace
 from repro_loader.wording import counted, listed
+
+_EXACT_COVERAGE = Circumstance(
+    "warning",
+    condition='you asked for `coverage="exact"`',
+    remark="Exact coverage cannot avoid this, so keep collectives out of that loop.",
+)
+_PARTIAL_BATCHES = Circumstance(
+    "warning",
+    condition="a stream's one partial batch per worker explains the difference",
+    remark="Each worker ends on a partial batch of its own, which len() does not count.",
+)
+_RANKS_SHOWN = 8
 
 
 def judge(evidence: Evidence) -> Statements:
     single = ignores_ranks(evidence)
-    for find in (_replica_mismatch, _wrong_length, *([] if single else [_uneven])):
-        shapes: dict[tuple[object, ...], Fact] = {}
-        for trace in evidence.plain:
-            if fact := next(find(evidence, trace), None):
-                shape = (trace.scenario.readers, trace.scenario.seeding, fact.circumstance)
-                shapes.setdefault(shape, fact).also.append(trace)
-        for fact in shapes.values():
-            yield evidence.under_other_seeding(fact, lambda twin: not any(find(evidence, twin)))  # noqa: B023
-    for trace, _ in evidence.events(Hang, evidence.traces):  # the rank with more batches waits in a collective
+    yield from evidence.in_each(evidence.plain, _replica_mismatch)
+    yield from evidence.in_each(evidence.plain, _wrong_length)
+    yield from evidence.in_each([] if single else evidence.plain, partial(_uneven, evidence))
+    for trace, _ in evidence.events(Hang, evidence.traces):  # The rank with more batches waits in a collective.
         yield from _uneven(evidence, trace)
-    passes = [
-        (trace, each) for trace in evidence.plain for passes in trace.epochs for each in passes if _is_whole(each)
-    ]
-    several = any(trace.scenario.ranks > 1 for trace, _ in passes)
+    whole = [(trace, each) for trace in evidence.plain for each in trace.passes if each.steps is not None]
+    several = any(trace.scenario.ranks > 1 for trace, _ in whole)
     yield status(
         "uneven-ranks", several and not single, SINGLE_GPU if single else "no whole epoch ran on several ranks"
     )
-    grouped = any(len(set(trace.groups)) < trace.scenario.ranks for trace in evidence.plain)
+    grouped = any(trace.layout.data_ranks < trace.scenario.ranks for trace in evidence.plain)
     yield status("replica-mismatch", grouped, "no replicas= were declared")
-    sized = any(each.declared is not None for _, each in passes) or any(evidence.events(LoaderEnd))
-    yield status("wrong-length", sized, "the pipeline has no length" if passes else "no whole epoch ran")
-
-
-def uneven_message(epoch: int) -> str:
-    return f"Ranks get different numbers of batches in epoch {epoch}, which would hang a training collective."
-
-
-def length_message(declared: int | None, rank: int, batches: int, epoch: int) -> str:
-    return f"len() says {declared}, but rank {rank} gets {counted(batches, 'batch')} in epoch {epoch}."
-
-
-def _is_whole(each: Pass) -> bool:
-    return each.steps is not None
+    sized = any(each.declared is not None for _, each in whole) or any(evidence.events(LoaderEnd))
+    yield status("wrong-length", sized, "the pipeline has no length" if whole else "no whole epoch ran")
 
 
 def _steps(each: Pass) -> int:
-    return len(each.batches) + len(each.skimmed) if each.steps is None else each.steps
+    return each.read if each.steps is None else each.steps
 
 
 def _uneven(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
     for epoch, passes in enumerate(trace.epochs):
-        most = max(map(_steps, passes))
-        if any(_is_whole(each) and _steps(each) < most for each in passes):
-            shares = (f"rank {each.rank}: {_steps(each)}{'' if _is_whole(each) else ' or more'}" for each in passes)
-            exact = "exact-coverage" if evidence.options.coverage == "exact" else ""
+        longest = max(passes, key=_steps)
+        if short := [each for each in passes if each.steps is not None and each.steps < _steps(longest)]:
+            shown = passes if len(passes) <= _RANKS_SHOWN else [longest, min(short, key=_steps)]
+            shares = (f"rank {each.rank}: {_steps(each)}{' or more' if each.steps is None else ''}" for each in shown)
             yield Fact(
-                "uneven-ranks", uneven_message(epoch), [trace], [f"batches of {listed(shares, 8)}"], circumstance=exact
+                "uneven-ranks",
+                f"Ranks get different numbers of batches in epoch {epoch}, which would hang a training collective.",
+                runs=[trace],
+                witness=[f"batches of {listed(shares, _RANKS_SHOWN)}"],
+                circumstance=_EXACT_COVERAGE if evidence.options.coverage == "exact" else None,
             )
 
 
-def _replica_mismatch(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
-    groups = trace.groups
+def _replica_mismatch(trace: Trace) -> Iterator[Fact]:
     for passes in trace.epochs[: 1 if trace.truncated else None]:
         for each in passes:
-            first = passes[groups.index(groups[each.rank])]
-            if witness := pass_difference(first, each, (f"rank {first.rank}", f"rank {each.rank}")):
+            first = passes[trace.layout.first_ranks[trace.layout.groups[each.rank]]]
+            if first is not each and (difference := pass_difference(first, each)):
                 message = f"Ranks {first.rank} and {each.rank} form one model-parallel group but get different batches."
-                yield Fact("replica-mismatch", message, [trace], witness)
+                yield Fact(
+                    "replica-mismatch", message, [trace], difference.lines(f"rank {first.rank}", f"rank {each.rank}")
+                )
 
 
-def _wrong_length(evidence: Evidence, trace: Trace) -> Iterator[Fact]:
+def _wrong_length(trace: Trace) -> Iterator[Fact]:
     ends = [(end.rank, trace.epoch_of(end), end.declared, end.batches) for end in trace.of(LoaderEnd)]
-    for each in (each for passes in trace.epochs for each in passes):
-        if each.declared is not None and _is_whole(each):
-            ends.append((each.rank, each.epoch, each.declared, _steps(each)))
-    facts = []
-    for rank, epoch, declared, batches in (end for end in ends if end[2] != end[3]):
-        streams = [loader for loader in loaders_in(trace, epoch) if loader.stream and (loader.batch_size or 1) > 1]
+    for each in trace.passes:
+        if each.declared is not None and each.steps is not None:
+            ends.append((each.rank, each.epoch, each.declared, each.steps))
+    for rank, epoch, declared, batches in [end for end in ends if end[2] != end[3]][:_RANKS_SHOWN]:
+        streams = [loader for loader in trace.loaders_in(epoch) if loader.stream and (loader.batch_size or 1) > 1]
         extra = declared - batches if streams and streams[0].drop_last else batches - declared
-        partial = bool(streams) and 0 < extra < streams[0].workers
-        message = length_message(declared, rank, batches, epoch)
-        facts.append(Fact("wrong-length", message, [trace], circumstance="partial-batches" if partial else ""))
-    yield from sorted(facts, key=lambda fact: fact.circumstance)
+        is_partial = bool(streams) and 0 < extra < streams[0].workers
+        message = f"len() says {declared}, but rank {rank} gets {counted(batches, 'batch')} in epoch {epoch}."
+        yield Fact("wrong-length", message, [trace], circumstance=_PARTIAL_BATCHES if is_partial else None)
+
+
+CHECK = Check(
+    family="coverage",
+    judge=judge,
+    findings=(
+        FindingType(
+            "uneven-ranks",
+            meaning="Ranks get different numbers of batches, so one waits for ever in a training collective.",
+            fix=or_use(
+                "Pad or drop the last samples, so that all ranks get as many.", "DistributedSampler or ShardedStream"
+            ),
+            suspects=ORDER,
+            circumstances=(_EXACT_COVERAGE,),
+            folds=("hang",),
+            explains=lambda cause, hang: cause.runs[0].scenario.ranks == hang.runs[0].scenario.ranks,
+            varies=("ranks",),
+        ),
+        FindingType(
+            "replica-mismatch",
+            meaning="The ranks of one tensor- or pipeline-parallel group get different batches.",
+            fix="Shard and seed by the data-parallel rank (env.data_rank, env.data_world_size), not by the global one.",
+            suspects=ORDER,
+        ),
+        FindingType(
+            "wrong-length",
+            meaning="`len(loader)` is not the number of batches, which skews schedules and progress bars.",
+            fix="Have __len__ count what this rank yields, not the whole dataset.",
+            suspects=ORDER,
+            circumstances=(_PARTIAL_BATCHES,),
+        ),
+    ),
+)

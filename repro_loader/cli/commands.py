@@ -11,19 +11,20 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from repro_loader.cli.display import show_report, show_text, showing_progress
+from repro_loader.engine.runner import Progress
 from repro_loader.errors import ReproLoaderError, UsageError
 from repro_loader.investigation.checking import investigate
-from repro_loader.investigation.gathering import Progress
 from repro_loader.investigation.replaying import replay
 from repro_loader.investigation.scripts import investigate_script
 from repro_loader.report.destination import Destination
 from repro_loader.report.explain import explain
 from repro_loader.report.model import Report
+from repro_loader.report.text import is_unchecked
 from repro_loader.scenario.config import read_config
 from repro_loader.scenario.options import Options, flags
 from repro_loader.scenario.script import Script
 
-_MISUSE, _INTERRUPTED = 2, 130
+_NO_VERDICT, _INTERRUPTED = 2, 130
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="repro-loader",
         description="Find the silent bugs of PyTorch data loading.",
-        epilog="Exit status: 0 with no error finding, 1 with at least one, 2 for misuse.",
+        epilog="Exit status: 0 if it passes, 1 for an error or an unmet --require, 2 if nothing was checked.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('repro-loader')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -114,7 +115,7 @@ def _report(arguments: argparse.Namespace, produce: Callable[[Progress], Report]
     show_report(report)
     for form, file in files.items():
         file.write(forms[form](report))
-    return 0 if report.ok else 1
+    return _NO_VERDICT if is_unchecked(report) else 0 if report.ok else 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -123,6 +124,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(arguments.run(arguments))
     except (ReproLoaderError, OSError) as error:
         print(f"repro-loader: {error}", file=sys.stderr)
-        return _MISUSE
+        return _NO_VERDICT
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -12,13 +12,13 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from repro_loader.investigation.gathering import Progress
+from repro_loader.engine.runner import Progress
 from repro_loader.report.model import Report
 from repro_loader.report.text import report_lines
 from repro_loader.scenario.scenario import Scenario
 
 _STYLES = {
-    r"^(error \S+|FAILED)": "bold red",
+    r"^(error \S+|required \S+|FAILED)": "bold red",
     r"^(warning \S+|NOT CHECKED)": "bold yellow",
     r"^ok": "bold green",
     r"^(note:|not checked:|  replay .*)": "dim",

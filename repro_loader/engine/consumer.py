@@ -6,35 +6,35 @@ import time
 from collections import deque
 from typing import Any
 
-from repro_loader.engine.keys import IdList, ids_by_key, sampler_ids
-from repro_loader.probes import delays
-from repro_loader.probes.census import take_census
-from repro_loader.probes.context import emit, heartbeat, here
-from repro_loader.probes.fetches import note_overwrite, note_rank_draws
+from repro_loader.engine.keys import ids_by_key, rows_of_ids, sampler_ids
+from repro_loader.probes import hooks
+from repro_loader.probes.context import emit, emit_once, here
+from repro_loader.probes.fetches import note_overwrite, note_rank_draws, rows_of_batch
 from repro_loader.probes.generators import watch
 from repro_loader.trace.digest import Description, describe
-from repro_loader.trace.events import Batch, EpochEnd, EpochStart, Sweep
-from repro_loader.trace.packing import number_for, packed
+from repro_loader.trace.events import Batch, EpochEnd, EpochStart, Ignored, Undigested
+from repro_loader.trace.rows import Rows
 
 _SHOWN_BATCHES = 256
+_SHOWN_ROWS = 128
 # The first batches are kept for a few steps and digested again, which shows a buffer or a small ring being reused.
 _REREAD_BATCHES = 16
 _KEPT_BATCHES = 4
 _SCOUT_SECONDS = 5
 _ENOUGH_TO_EXTRAPOLATE = 1  # seconds
+_ENOUGH_TO_MEASURE = 64  # batches of an epoch that says it is longer than the scout may read
 
 
 class Consumer:
     def __init__(self, key: Any) -> None:
         self._key = key
         self.of_sampler = False
-        self.keeps_batches = True
+        self.keeps_batches = self.cuts_batches = True
         self.in_epoch = self.truncated = False
         self.count = 0  # batches in this epoch, those before a resume included
+        self._rows = 0
         self._declared: int | None = None
         self._first_batch_time = 0.0
-        self._skimmed = packed()
-        self.ids = IdList()  # of the whole epoch, in a sweep
         self._kept: deque[tuple[Any, Description]] = deque()
 
     def prepare_epoch(self, epoch: int) -> None:
@@ -44,9 +44,9 @@ class Consumer:
 
     def begin_epoch(self, declared: int | None = None, consumed: int = 0) -> None:
         self.in_epoch, self.truncated, self.count = True, False, consumed
-        self._declared, self._skimmed, self.ids = declared, packed(), IdList()
+        self._declared, self._rows = declared, 0
         emit(EpochStart(here.epoch, declared))
-        delays.before_epoch()
+        hooks.call(lambda probe: probe.epoch_begins())
 
     @property
     def full(self) -> bool:
@@ -58,60 +58,59 @@ class Consumer:
         return self.count >= scenario.last_batch or (timed and self._would_take_too_long())
 
     def _would_take_too_long(self) -> bool:
+        if self.count >= _ENOUGH_TO_MEASURE and (self._declared or 0) > here.scenario.last_batch:
+            return True
         elapsed = time.monotonic() - self._first_batch_time
         expected = elapsed / self.count * (self._declared or 0) if elapsed > _ENOUGH_TO_EXTRAPOLATE else 0
         return max(elapsed, expected) > _SCOUT_SECONDS
 
     def take(self, batch: Any) -> None:
-        ids = self._ids(batch)
-        if here.scenario.sweep and ids:
-            self.ids.add(ids)
-        if here.skimming:
-            self._skimmed = self._skimmed.plus([number_for(describe(batch, here.ignore).digest)])
-            heartbeat()
-        else:
-            self._record(batch, ids)
-        self.count += 1
-        here.skimming = here.scenario.skim > 0 and self.count >= here.scenario.max_batches
-
-    def _record(self, batch: Any, ids: list[str] | None) -> None:
-        note_rank_draws()
-        watch.hand_back()
+        detailed = not here.skimming
+        if detailed:
+            note_rank_draws()
+            watch.hand_back()
         if len(self._kept) == _KEPT_BATCHES or self.count >= _REREAD_BATCHES:
             self._check_oldest()
-        described = describe(batch, here.ignore, show=self.count < _SHOWN_BATCHES)
-        emit(Batch(here.epoch, described.digest, described.fields, described.shown, described.volume, ids))
+        described = describe(batch, here.scope, show=detailed and self.count < _SHOWN_BATCHES)
+        rows = rows_of_batch(batch, max(0, _SHOWN_ROWS - self._rows)) if self.cuts_batches else None
+        keys = self._keys(batch, show=detailed)
+        emit(
+            Batch(
+                here.epoch, described.digest, described.fields, described.shown, described.volume, rows, keys, detailed
+            )
+        )
+        self._rows += rows.count if rows else 0
         if self.count < _REREAD_BATCHES and self.keeps_batches:
             self._kept.append((batch, described))
         if self.count == 0:
             self._first_batch_time = time.monotonic()
-        delays.after_batch(self.count)
+        if detailed:
+            self._note_what_was_left_out(described)
+            hooks.call(lambda probe: probe.batch_received(self.count))
+        self.count += 1
+        here.skimming = here.scenario.skim > 0 and self.count >= here.scenario.max_batches
 
-    def _ids(self, batch: Any) -> list[str] | None:
+    def _note_what_was_left_out(self, described: Description) -> None:
+        for name in here.scope.ignored.copy():
+            emit_once(Ignored(name))
+        for path, kind in described.opaque.items():
+            emit_once(Undigested(path, kind))
+
+    def _keys(self, batch: Any, *, show: bool) -> Rows | None:
         if self._key is not None:
-            return ids_by_key(self._key, batch)
-        return sampler_ids(batch) if self.of_sampler else None
+            return rows_of_ids(ids_by_key(self._key, batch), show=show)
+        return rows_of_ids(sampler_ids(batch), show=show) if self.of_sampler else None
 
     def _check_oldest(self) -> None:
         if self._kept:
             note_overwrite("batch", *self._kept.popleft())
 
-    @property
-    def is_long(self) -> bool:
-        return self.truncated or bool(self._skimmed)
-
-    def end_epoch(self, sweep: Sweep | None = None, steps: int | None = None) -> None:
-        """For a long epoch, `sweep` and `steps` are what its sampler gives to its very end."""
+    def end_epoch(self) -> None:
         if self.in_epoch:
             self.in_epoch = False
             note_rank_draws()
             watch.hand_back()
             while self._kept:
                 self._check_oldest()
-            if self.is_long and not self.truncated:
-                sweep, steps = self.ids.sweep() or sweep, self.count
-            if sweep:
-                emit(sweep)
-            emit(EpochEnd(here.epoch, self.is_long, steps, self._skimmed, read_to_end=not self.truncated))
-            if here.scenario.experiment == "leaks":
-                take_census("epoch")
+            emit(EpochEnd(here.epoch, self.truncated))
+            hooks.call(lambda probe: probe.epoch_ends(self.truncated))

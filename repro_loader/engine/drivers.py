@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
+import time
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, cast
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from repro_loader.engine.adapters import build
 from repro_loader.engine.consumer import Consumer
-from repro_loader.engine.keys import IdList, sampler_ids
+from repro_loader.engine.keys import sampler_ids
 from repro_loader.engine.legs import Leg
-from repro_loader.engine.pipeline import Pipeline, build
-from repro_loader.probes import loaders, torch_private
-from repro_loader.probes.context import emit, emit_once, heartbeat, here
+from repro_loader.engine.listing import Unlistable, list_epoch
+from repro_loader.engine.pipeline import Pipeline
+from repro_loader.probes import hooks, loaders, torch_private
+from repro_loader.probes.context import emit, emit_once, here
 from repro_loader.probes.definitions import note_definition
 from repro_loader.probes.generators import watch
 from repro_loader.probes.indices import Resolver
 from repro_loader.scenario.env import Env
-from repro_loader.scenario.limits import MAX_SWEPT
 from repro_loader.scenario.scenario import Position
-from repro_loader.trace.events import Built, EmptyPass, ResumeAware
+from repro_loader.trace.events import Built, ResumeAware
+
+_MOST_LENGTHS = 4  # a sampler that gives this many times its length is endless, whatever it declares
+_PATIENCE = 5  # seconds, for the other ranks to say whether they have a loader
 
 
 class _LegEnds(BaseException):
     """Leaves the user's loop from inside `env.epochs()`."""
+
+
+def _marker(rank: int, has_loader: bool) -> str:
+    return f"rank-{rank}-{'has' if has_loader else 'lacks'}-a-loader"
 
 
 class Driver:
@@ -35,7 +46,7 @@ class Driver:
         self._leg = leg
         self.consumer = Consumer(None)
         self.phase = "import"
-        self._ended_a_loader = False
+        self._ended_a_loader = self._has_loader = self._has_told = False
 
     def build_and_run(self, target: Any, env: Env) -> None:
         self.phase = "build"
@@ -43,7 +54,15 @@ class Driver:
         self.run(build(target, env, dict(here.scenario.params)))
 
     def run(self, pipeline: Pipeline) -> None:
-        emit(Built(pipeline.kind, pipeline.adapted, bool(pipeline.with_set_epoch()), pipeline.state_author()))
+        emit(
+            Built(
+                pipeline.kind,
+                pipeline.adapted,
+                bool(pipeline.with_set_epoch()),
+                pipeline.state_author(),
+                pipeline.is_iterator,
+            )
+        )
         if pipeline.kind == "loop":
             self._follow_loop(pipeline.batches)
             return
@@ -52,10 +71,11 @@ class Driver:
             note_definition("state", part, "state_dict")
         self.consumer.of_sampler = pipeline.kind == "sampler"
         here.plain_loader = pipeline.is_plain_loader
-        here.indexed = here.plain_loader and not isinstance(pipeline.batches.dataset, IterableDataset)
+        self.consumer.cuts_batches = not (pipeline.has_a_row_for_each_sample or self.consumer.of_sampler)
         loaders.driven = weakref.ref(pipeline.batches) if isinstance(pipeline.batches, DataLoader) else None
         watch.discover({"pipeline": pipeline.batches})
-        for epoch in range(self._leg.start.epoch, 1 if pipeline.single_use else here.scenario.epochs):
+        hooks.call(lambda probe: probe.pipeline_built(pipeline.outermost))
+        for epoch in range(self._leg.start.epoch, here.scenario.epochs):
             if not self._run_epoch(pipeline, epoch):
                 break
 
@@ -66,28 +86,30 @@ class Driver:
         leg, consumer = self._leg, self.consumer
         resumed = leg.saved_at is not None and epoch == leg.start.epoch
         self.phase = "iterate"
-        if here.scenario.habit == "stray-next" and epoch == 0 and not pipeline.single_use:
+        if here.scenario.habit == "stray-next" and epoch == 0 and not pipeline.is_iterator:
             next(iter(pipeline.batches), None)
         consumer.prepare_epoch(epoch)
-        self._set_epoch(pipeline)
+        if not (resumed and here.scenario.state_has_epoch):
+            self._set_epoch(pipeline)
         if resumed:
             self._restore(pipeline)
         declared = loaders.declared_length(pipeline.batches)
         consumer.begin_epoch(declared, leg.start.batch if resumed else 0)
         iterator, items = self._run_pass(pipeline)
-        if resumed and leg.start != leg.saved_at and not consumer.count:
-            emit(EmptyPass())
+        if resumed and leg.start != leg.saved_at and not consumer.count:  # That pass was the end of the saved epoch.
             self._set_epoch(pipeline)
             iterator, items = self._run_pass(pipeline)
         if leg.stop_at and leg.stop_at.epoch == epoch:
             self.phase = "save"
             leg.save(here.folder, here.rank, pipeline.stateful(), self._samples_in(pipeline, iterator, items))
             return False
-        swept = self._sweep(pipeline, iterator, items, declared)
+        is_finite = declared is not None and declared > consumer.count
+        if here.scenario.sweep and consumer.truncated and is_finite:
+            self._list_the_rest(pipeline, iterator, items, _MOST_LENGTHS * (declared or 0))
         del iterator
-        consumer.end_epoch(*swept)
+        consumer.end_epoch()
         # An endless stream has no second epoch, and a wrapper that was cut short may have left threads running.
-        can_restart = declared is not None and declared > consumer.count and pipeline.kind != "iterable"
+        can_restart = (is_finite or here.scenario.experiment == "reread") and pipeline.kind != "iterable"
         can_restart = can_restart and not here.scenario.is_only_compared  # comparisons end with a truncated epoch
         return not consumer.truncated or can_restart or (here.scenario.habit, epoch) == ("break", 0)
 
@@ -111,7 +133,7 @@ class Driver:
             except StopIteration:
                 self.consumer.truncated = torch_private.was_cut_short(iterator)
                 break
-            items.append(batch if self.consumer.of_sampler else None)
+            items.append(copy.copy(batch) if self.consumer.of_sampler else None)
             if self.consumer.full:
                 self.consumer.truncated = True
                 break
@@ -126,27 +148,17 @@ class Driver:
         requested = list(itertools.islice(torch_private.requested_indices(iterator), len(items)))
         return sum(map(len, requested)) if requested else len(items) * (getattr(pipeline.batches, "batch_size", 1) or 1)
 
-    def _sweep(self, pipeline: Pipeline, iterator: Any, items: list[Any], declared: int | None) -> tuple[Any, ...]:
-        """List all the indices of a long epoch without loading them. Return the list and the number of batches."""
-        consumer, resolve = self.consumer, cast("Callable[[Any], Any]", sampler_ids)
-        endless = consumer.truncated and (declared is None or declared <= consumer.count)
-        if not (here.scenario.sweep and consumer.is_long) or endless:
-            return ()
-        if consumer.of_sampler:
-            kind, requests = "key", cast("Iterator[Any]", itertools.chain(items, iterator))
-        elif here.indexed:
-            kind, requests = "index", torch_private.requested_indices(iterator)
-            resolve = Resolver(pipeline.batches.dataset).all_positions
-        else:
-            return ()
-        ids, steps, most_steps = IdList(), 0, 4 * max(declared or 0, consumer.count)
-        for steps, indices in enumerate(requests, 1):
-            # No plain indices, or a sampler that is endless whatever it declares.
-            if (positions := resolve(indices)) is None or steps > most_steps or len(ids) > MAX_SWEPT:
-                return ()
-            ids.add(positions)
-            heartbeat()
-        return (ids.sweep(kind), steps) if steps else ()
+    def _list_the_rest(self, pipeline: Pipeline, iterator: Any, items: list[Any], most_steps: int) -> None:
+        """List all the indices of a long epoch without loading them, where a sampler gives them."""
+        with suppress(Unlistable):
+            if self.consumer.of_sampler:
+                emit(list_epoch(here.epoch, itertools.chain(items, iterator), most_steps, None))
+            elif here.plain_loader and not isinstance(pipeline.batches.dataset, IterableDataset):
+                requests = torch_private.requested_indices(iterator)
+                if (
+                    listed := list_epoch(here.epoch, requests, most_steps, Resolver(pipeline.batches.dataset))
+                ).rows.count:
+                    emit(listed)
 
     # The user's loop
 
@@ -165,15 +177,34 @@ class Driver:
         return self._leg.start if self._leg.saved_at else None
 
     def loader_begins(self) -> None:
-        if not here.iterating:  # the loop does not use `env.epochs()`
+        self._has_loader = True
+        self._begin_unless_begun()
+
+    def _begin_unless_begun(self) -> None:
+        if not here.iterating:  # The loop does not use `env.epochs()`.
             self._begin_own_epoch(self._leg.start.epoch)
 
     def wants_loader_to_end(self) -> bool:
         # Once only: a loop that starts its loader again and again would otherwise spin for ever.
-        if self.consumer.full and not self.consumer.truncated:
+        if self.consumer.full and not self.consumer.truncated and self._every_rank_has_a_loader():
             self.consumer.truncated = self._ended_a_loader = True
             return True
         return False
+
+    def _tell_the_other_ranks(self) -> None:
+        if here.scenario.ranks > 1 and not self._has_told:
+            self._has_told = True
+            (here.meeting / _marker(here.rank, self._has_loader)).touch()
+
+    def _every_rank_has_a_loader(self) -> bool:
+        """A rank that is sent its batches would go on waiting for those of a loader that we had ended."""
+        others = [rank for rank in range(here.scenario.ranks) if rank != here.rank]
+        deadline = time.monotonic() + _PATIENCE
+        while not all((here.meeting / _marker(rank, True)).exists() for rank in others):
+            if time.monotonic() > deadline or any((here.meeting / _marker(rank, False)).exists() for rank in others):
+                return False
+            time.sleep(0.001)
+        return True
 
     def _begin_own_epoch(self, epoch: int) -> None:
         self.phase = "iterate"
@@ -184,7 +215,8 @@ class Driver:
         here.own_loop, loaders.own_loop = True, self
         try:
             for batch in loop:
-                self.loader_begins()
+                self._begin_unless_begun()
+                self._tell_the_other_ranks()
                 if self.consumer.full:
                     self.consumer.truncated = True
                     break

@@ -69,5 +69,8 @@ def _kind(error: BaseException, phase: str, summary: str) -> str:
     if not here.devices and (_NO_CUDA.search(summary) or ("assert" in line and "cuda" in line)):
         return "needs-cuda"
     explicit = last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    # torch refuses a combination of options, not a count of ranks or workers, so every such launch fails.
+    if isinstance(error, ValueError) and last is not None and origin(last.tb_frame.f_code.co_filename) == "torch":
+        return ""
     refused = explicit and isinstance(error, (AssertionError, ValueError)) and phase in ("build", "restore")
     return "refusal" if refused and not here.scenario.fuzzing else ""

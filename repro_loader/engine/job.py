@@ -18,6 +18,7 @@ from repro_loader.scenario.script import Script
 from repro_loader.trace.fields import is_a
 
 CURRENT_TEST = "PYTEST_CURRENT_TEST"
+BATCH_METHODS = ("next_batch", "get_batch", "__next__")
 
 
 @dataclass
@@ -36,9 +37,7 @@ class Job:
 
     @classmethod
     def pack(cls, target: Any, options: Options, virtual: list[Scenario] | None = None) -> Job:
-        if not (
-            isinstance(target, (str, Script)) or callable(target) or hasattr(target, "__iter__") or is_indexed(target)
-        ):
+        if not (isinstance(target, (str, Script)) or callable(target) or has_batches(target) or is_indexed(target)):
             raise UsageError(f"the target is {target!r}; expected a loader, dataset or sampler, or a function for one")
         if is_a(target, "torch.utils.data", "DataLoader"):
             from repro_loader.probes.torch_private import without_live_workers
@@ -85,6 +84,10 @@ class Job:
 
     def load(self, role: str) -> Any:
         return self.named[role].load() if role in self.named else self.cargo.unpacked.get(role)
+
+
+def has_batches(value: Any) -> bool:
+    return any(hasattr(value, name) for name in ("__iter__", "train_dataloader", *BATCH_METHODS))
 
 
 def is_indexed(value: Any) -> bool:

@@ -7,31 +7,13 @@ from typing import Any
 
 from repro_loader.errors import UsageError
 from repro_loader.trace.digest import describe
-from repro_loader.trace.events import Sweep
 from repro_loader.trace.fields import SCALARS, leaves
-from repro_loader.trace.packing import number_for, packed
+from repro_loader.trace.rows import KEY, Rows, column_of, number_for
 
 
-class IdList:
-    """Ids as numbers: themselves while they all are whole numbers, and otherwise their digests."""
-
-    def __init__(self) -> None:
-        self._numbers, self._hashed = packed(), False
-
-    def add(self, ids: Sequence[str | int]) -> None:
-        if not self._hashed:
-            try:
-                self._numbers = self._numbers.plus(map(int, ids))
-                return
-            except (ValueError, OverflowError):
-                self._numbers, self._hashed = packed(number_for(str(each)) for each in self._numbers), True
-        self._numbers = self._numbers.plus(number_for(str(each)) for each in ids)
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def sweep(self, kind: str = "key") -> Sweep | None:
-        return Sweep("hashed key" if self._hashed else kind, self._numbers) if self._numbers else None
+def rows_of_ids(ids: Sequence[str], *, show: bool = False) -> Rows:
+    shown = {row: {KEY: name} for row, name in enumerate(ids) if not name.isdigit()} if show else {}
+    return Rows(len(ids), {KEY: column_of(list(map(number_for, ids)))}, shown)
 
 
 def ids_by_key(key: Any, batch: Any) -> list[str]:

@@ -15,7 +15,7 @@ from typing import Any
 
 from repro_loader.engine import reaping
 from repro_loader.engine.job import CURRENT_TEST, Job
-from repro_loader.engine.messages import Cancel, Cancelled, Prepare, Ready, Start
+from repro_loader.engine.messages import Abort, Cancel, Cancelled, Prepare, Ready, Start
 from repro_loader.engine.preloading import preload
 from repro_loader.engine.supervision import TICK, Run
 from repro_loader.probes.imports import TORCHRUN_VARIABLES
@@ -54,6 +54,10 @@ class Launcher:
                 self._host.send(obstacle)
             else:
                 self._runs.append(run)
+        elif isinstance(request, Abort):
+            for run in [run for run in self._runs if run.number == request.number]:
+                self._runs.remove(run)
+                self._host.send(run.end(self._runs))
         elif isinstance(request, Cancel):
             self._cancel()
             self._host.send(Cancelled())

@@ -5,8 +5,8 @@ from __future__ import annotations
 import atexit
 import multiprocessing
 import os
-import socket
 import sys
+import time
 import traceback
 import weakref
 from contextlib import suppress
@@ -20,14 +20,16 @@ from repro_loader.engine.carrying import Definitions
 from repro_loader.engine.failures import failure_of
 from repro_loader.engine.job import Job
 from repro_loader.engine.legs import Leg, legs_of
-from repro_loader.engine.messages import Start
+from repro_loader.engine.messages import Part, Start
 from repro_loader.engine.modules import ModuleFiles
+from repro_loader.engine.ports import free_port
 from repro_loader.engine.rank import Rank
 from repro_loader.errors import UsageError
 from repro_loader.probes import install
 from repro_loader.probes.context import Context, emit, here
 from repro_loader.scenario.platform import CAN_FORK, USUAL_START
 from repro_loader.trace.events import Failure, Finished
+from repro_loader.trace.fields import Scope
 from repro_loader.trace.files import OUTPUT
 
 
@@ -58,7 +60,8 @@ def _lead(job: Job, request: Start, folder: Path) -> bool:
     sys.meta_path.insert(0, files := ModuleFiles(job.module_files))
     install.inherit("repro_loader.modules", files)
     install.inherit("repro_loader.definitions", Definitions(job.cargo.definitions))
-    install.install(Context(folder, scenario, job.ignore, job.sections, keyed="key" in job.roles))
+    meeting = request.part.folders[0] if request.part else folder
+    install.install(Context(folder, meeting, scenario, Scope(job.ignore, scenario.digests), job.sections))
     install.offer_stacks("the leader")
     try:
         shared = _set_up(job)
@@ -105,14 +108,6 @@ def _forget_resource_tracker() -> None:
         tracker._fd = None
 
 
-def _free_port() -> int:
-    with socket.socket() as listener:
-        here.muted = True  # our socket is no side effect of the pipeline
-        listener.bind(("127.0.0.1", 0))
-        here.muted = False
-        return int(listener.getsockname()[1])
-
-
 def _rank_main(rank: Rank, leader: Connection) -> NoReturn:
     _forget_exit_handlers()
     failure = rank.run()
@@ -125,8 +120,10 @@ def _rank_main(rank: Rank, leader: Connection) -> NoReturn:
 def _run_leg(job: Job, request: Start, leg: Leg, shared: Any) -> bool:
     """Return whether every rank got through. The supervisor ends whatever is left."""
     context: Any = multiprocessing.get_context(USUAL_START)
-    port, ranks = _free_port(), {}
-    for number in range(leg.scenario.ranks):
+    part, ranks = request.part, {}
+    here.muted = True  # Our socket is no side effect of the pipeline.
+    port, here.muted = part.port if part else free_port(), False
+    for number in range(part.number, leg.scenario.ranks, len(part.folders)) if part else range(leg.scenario.ranks):
         ours, theirs = context.Pipe()
         process = context.Process(target=_rank_main, args=(Rank(job, request, leg, number, port, shared), theirs))
         process.start()
@@ -143,6 +140,8 @@ def _run_leg(job: Job, request: Start, leg: Leg, shared: Any) -> bool:
         for number, process in working.values():
             if process.exitcode is not None:
                 return _note_death(number, process.exitcode, "iterate")
+    if part:
+        _wait_for_the_other_parts(part)
     for connection in ranks:
         with suppress(OSError):
             connection.send(None)
@@ -151,6 +150,13 @@ def _run_leg(job: Job, request: Start, leg: Leg, shared: Any) -> bool:
         if process.exitcode:
             return _note_death(number, process.exitcode, "exit")
     return True
+
+
+def _wait_for_the_other_parts(part: Part) -> None:
+    """If one of them fails instead, the host ends this one."""
+    (here.meeting / f"part-{part.number}-is-through").touch()
+    while not all((here.meeting / f"part-{number}-is-through").exists() for number in range(len(part.folders))):
+        time.sleep(0.002)
 
 
 def _note_death(number: int, code: int, phase: str) -> bool:

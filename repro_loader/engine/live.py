@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,11 +15,12 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from repro_loader.engine import pipeline
+from repro_loader.engine import adapters
 from repro_loader.engine.consumer import Consumer
 from repro_loader.engine.drivers import Driver
 from repro_loader.engine.failures import failure_of
 from repro_loader.engine.legs import legs_of
+from repro_loader.engine.pipeline import Pipeline
 from repro_loader.engine.rank import make_env, seed_globals
 from repro_loader.errors import UsageError
 from repro_loader.probes import install, torch_private
@@ -28,22 +28,27 @@ from repro_loader.probes.context import Context, emit, here
 from repro_loader.probes.generators import watch
 from repro_loader.probes.sections import marking_named_sections
 from repro_loader.scenario.env import Skip
+from repro_loader.scenario.layout import Layout
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import Devices, Event, Failure, Finished, LockUse, LockWait, SectionVisit
-from repro_loader.trace.files import decode, encode, read_events
+from repro_loader.trace.events import Devices, Failure, Finished, Placed
+from repro_loader.trace.fields import Scope
+from repro_loader.trace.files import read_events
 from repro_loader.trace.trace import Trace
 
 
 class LiveGroup:
-    """Every rank must call the same methods in the same order."""
+    """Rank 0 calls `run` as often as it likes, and then `dismiss`. Meanwhile the other ranks `serve`."""
+
+    hung = False  # nothing supervises these runs
 
     def __init__(self, target: Any, options: Options) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise UsageError("attach needs a process group: call it after torch.distributed.init_process_group()")
         self._target, self._options = target, options
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self.can_rebuild = pipeline.is_factory(target)
+        self.can_rebuild = adapters.is_factory(target)
+        self._has_run = False
         # Our messages are small and on the CPU, whatever the training group's backend.
         self._group = dist.new_group(backend="gloo")
 
@@ -55,20 +60,36 @@ class LiveGroup:
         dist.broadcast_object_list(box, 0, self._group)
         return box[0]
 
-    def run(self, scenario: Scenario) -> Trace | None:
+    def run(self, scenarios: Iterable[Scenario]) -> list[Trace]:
+        """A loader that cannot be built again is run only once, and a profiler would slow down the user's own job."""
+        traces = []
+        for scenario in scenarios:
+            if (self.can_rebuild or not self._has_run) and scenario.experiment != "sources":
+                traces.append(self._run(self.from_rank_0(scenario)))
+                self._has_run = True
+        return list(filter(None, traces))
+
+    def dismiss(self) -> None:
+        self.from_rank_0(None)
+
+    def serve(self) -> None:
+        while scenario := self.from_rank_0(None):
+            self._run(scenario)
+
+    def _run(self, scenario: Scenario) -> Trace | None:
         """Return the trace of all ranks on rank 0, and None on the others."""
         began = time.monotonic()
         with self._host_folder() as folder:
             self._record(scenario, folder)
-            lines = [encode(_on_this_host(event)) for event in read_events(folder) if event.rank == self.rank]
+            own = [event for event in read_events(folder) if event.rank == self.rank]
         gathered: list[Any] = [None] * self.ranks
-        dist.gather_object(lines, gathered if self.rank == 0 else None, 0, self._group)
+        dist.gather_object(own, gathered if self.rank == 0 else None, 0, self._group)
         if self.rank:
             return None
         # Each rank's events stay in their own order; times are compared within one rank or one host only.
-        events = [decode(line) for lines in gathered for line in lines]
+        events = [event for own in gathered for event in own]
         failed = any(isinstance(event, Failure) for event in events)
-        events += [Finished()] * (not failed)
+        events += [] if failed else [Finished()]
         return Trace(scenario, events, time.monotonic() - began, groups=self._options.groups(self.ranks))
 
     @contextmanager
@@ -87,22 +108,23 @@ class LiveGroup:
         devices = "real" if torch.cuda.is_available() else ""
         context = Context(
             folder,
+            folder,
             scenario,
-            options.ignore,
+            Scope(options.ignore),
             options.sections,
             devices,
             self.rank,
             os.getpid(),
-            keyed=options.key is not None,
             supervised=False,
         )
         with watch.rewound(), install.installed(context), marking_named_sections():
+            emit(Placed(_host()))
             if devices:
-                emit(Devices(False, int(os.environ.get("LOCAL_RANK", self.rank)), _host()))
+                emit(Devices(False, int(os.environ.get("LOCAL_RANK", self.rank))))
             driver.consumer = Consumer(options.key)
             try:
                 if self.can_rebuild:
-                    env = make_env(scenario, self.rank, options.groups(self.ranks), None, driver)
+                    env = make_env(scenario, Layout.of(scenario, options.groups(self.ranks)), self.rank, None, driver)
                     seed_globals(scenario, env.data_rank)
                     driver.build_and_run(self._target, env)
                 else:
@@ -110,27 +132,17 @@ class LiveGroup:
             except (Exception, Skip) as error:
                 emit(failure_of(error, driver.phase))
 
-    def _as_it_is(self, driver: Driver) -> pipeline.Pipeline:
+    def _as_it_is(self, driver: Driver) -> Pipeline:
         # Workers that are alive already would have no probes.
         made = (
             torch_private.without_live_workers(self._target) if isinstance(self._target, DataLoader) else self._target
         )
-        env = make_env(here.scenario, self.rank, self._options.groups(self.ranks), None, driver)
-        return pipeline.build(lambda env: made, env, {})
+        env = make_env(
+            here.scenario, Layout.of(here.scenario, self._options.groups(self.ranks)), self.rank, None, driver
+        )
+        return adapters.build(lambda env: made, env, {})
 
 
 def _host() -> str:
     """Each `torchrun` agent counts as a host."""
     return f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', 0)}"
-
-
-def _on_this_host(event: Event) -> Event:
-    """Locks and clocks belong to one host, so its sections are never compared with another's."""
-    if isinstance(event, (SectionVisit, LockWait)):
-        event = copy.copy(event)
-        event.locks = [LockUse(f"{lock.identity}@{_host()}", lock.name) for lock in event.locks]
-        if isinstance(event, LockWait):
-            event.wanted = LockUse(f"{event.wanted.identity}@{_host()}", event.wanted.name)
-        else:
-            event.name = f"{event.name} on {_host()}"
-    return event

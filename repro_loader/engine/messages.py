@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -33,6 +34,23 @@ class Start:
     groups: dict[int, tuple[int, ...]]  # the data-parallel group of each rank, for each rank count in the run
     # In a job's first run, the ranks report what they import. They stop at a slow library, unless it is named here.
     unsafe_libraries: frozenset[str] | None = None
+    part: Part | None = None
+
+
+@dataclass
+class Part:
+    """The share of one server in a run whose ranks have two hash seeds. The parts take the ranks in turn."""
+
+    number: int
+    folders: tuple[Path, ...]  # of every part; the ranks meet in the first
+    port: int
+
+
+@dataclass
+class Abort:
+    """End one run at once, since another part of it has failed. The answer is its `Ended`, unless that was sent."""
+
+    number: int
 
 
 @dataclass

@@ -8,7 +8,7 @@ import multiprocessing.process
 import os
 import random
 import sys
-from collections.abc import Sequence
+import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -18,29 +18,28 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from repro_loader.engine import pipeline
+from repro_loader.engine import adapters
 from repro_loader.engine.consumer import Consumer
 from repro_loader.engine.drivers import Driver
 from repro_loader.engine.failures import failure_of
 from repro_loader.engine.job import Job
 from repro_loader.engine.legs import Leg
 from repro_loader.engine.messages import Start
+from repro_loader.engine.pipeline import Pipeline
 from repro_loader.engine.script import ScriptRun
 from repro_loader.engine.signatures import describe_parameters
 from repro_loader.engine.virtual_ranks import run_virtually
-from repro_loader.probes import generator_kinds, install
-from repro_loader.probes.census import take_census
+from repro_loader.probes import generator_kinds, hooks, install
+from repro_loader.probes.census import builds_for
 from repro_loader.probes.context import emit, here
 from repro_loader.probes.definitions import note_definition
 from repro_loader.probes.imports import reporting_imports
 from repro_loader.probes.patching import Patches
 from repro_loader.probes.sections import marking_named_sections
-from repro_loader.probes.sources import watching_sources
 from repro_loader.scenario.env import Env
+from repro_loader.scenario.layout import Layout
 from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import Devices, Failure, OutsideInput
-
-_REBUILDS = 3  # what outlives one loader may be a global pool; what grows with each is a leak
+from repro_loader.trace.events import Devices, Failure, OutsideInput, Placed
 
 _joins = itertools.count()
 
@@ -54,6 +53,10 @@ class Rank:
     port: int
     shared: Any
 
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.leg.scenario, self.request.groups[self.leg.scenario.ranks])
+
     def run(self) -> Failure | None:
         driver = Driver(self.leg)
         try:
@@ -61,8 +64,7 @@ class Rank:
             with ExitStack() as probes:
                 if self.request.unsafe_libraries is not None and self.number == 0:
                     probes.enter_context(reporting_imports(self.request.unsafe_libraries, self.job.own_folders))
-                if here.scenario.experiment == "sources":
-                    probes.enter_context(watching_sources())
+                hooks.call(lambda probe: probe.rank_begins(probes))
                 self._load_and_drive(driver)
         except BaseException as error:  # `sys.exit` in the user's code is a crash like any other
             emit(failure := failure_of(error, driver.phase))
@@ -76,17 +78,17 @@ class Rank:
         process.name, process._identity = "MainProcess", ()
         vars(multiprocessing.process)["_parent_process"] = None
         multiprocessing.set_start_method(here.scenario.start, force=True)
-        ranks = here.scenario.ranks
-        os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(self.number)))
-        os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(ranks)))
-        os.environ.update(GROUP_RANK="0", GROUP_WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(self.port))
-        os.environ.update(TORCHELASTIC_RUN_ID=here.folder.name, TORCHELASTIC_RESTART_COUNT="0")
+        layout = self.layout
+        os.environ.update(layout.variables(self.number), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(self.port))
+        if layout.nodes > 1:
+            self._move_to_node(layout.node_of(self.number))
+        os.environ.update(TORCHELASTIC_RUN_ID=here.meeting.name, TORCHELASTIC_RESTART_COUNT="0")
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _loopback_interface()
         # Workers use one thread, and a float sum depends on how it is split.
         torch.set_num_threads(1)
         generator_kinds.seed_like_a_fresh_interpreter()
         gpus = torch.cuda.device_count()
-        simulate = gpus < ranks and (gpus > 0 or here.scenario.experiment == "devices")
+        simulate = (gpus < layout.ranks or layout.nodes > 1) and (gpus > 0 or here.scenario.experiment == "devices")
         here.devices = "simulated" if simulate else "real" if gpus else ""
         # Code that was written for `torchrun` joins the group itself, and a script may choose not to.
         install.active.enter_context(Patches()).wrap(dist, "init_process_group", self._join_group)
@@ -94,12 +96,19 @@ class Rank:
             dist.init_process_group()
         install.install_devices()
         if here.devices:
-            emit(Devices(simulate, self.number))
+            emit(Devices(simulate, layout.local_rank(self.number)))
+
+    def _move_to_node(self, node: int) -> None:
+        """The first node is the machine itself, with its usual temporary folder."""
+        emit(Placed(f"node {node}"))
+        if node:
+            (folder := here.meeting / f"node-{node}").mkdir(exist_ok=True)
+            os.environ["TMPDIR"], tempfile.tempdir = str(folder), None
 
     def _join_group(self, original: Any, *args: Any, **kwargs: Any) -> None:
         if not dist.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if here.devices == "real" and dist.is_nccl_available() else "gloo"
-            path = here.folder / f"group-{self.leg.number}-{next(_joins)}"
+            path = here.meeting / f"group-{self.leg.number}-{next(_joins)}"
             original(
                 backend,
                 store=dist.FileStore(str(path), here.scenario.ranks),  # type: ignore[attr-defined]
@@ -116,40 +125,40 @@ class Rank:
         for name, generator in generators.items():
             if here.scenario.experiment == "sources" and generator_kinds.fingerprint(generator) != before[name]:
                 emit(OutsideInput(f"the state of {name} at import, before any seeding", ""))
-        if here.scenario.fuzzing and here.scenario.experiment == "scout" and pipeline.is_factory(target):
+        if here.scenario.fuzzing and here.scenario.experiment == "scout" and adapters.is_factory(target):
             emit(describe_parameters(target))
-            if not pipeline.accepts(target, dict(here.scenario.params)):  # it cannot be built before values are drawn
+            if not adapters.accepts(target, dict(here.scenario.params)):  # it cannot be built before values are drawn
                 return
         if "virtual" in self.job.roles:
             note_definition("target", target)
             run_virtually(self.job.load("virtual"), self._build_virtual)
             return
-        counting = here.scenario.experiment == "leaks"
-        self._drive(target, key, driver)
-        if counting and pipeline.is_factory(target):
-            for _ in range(_REBUILDS):
-                take_census("discarded")
-                scenario, here.scenario, here.muted = here.scenario, here.scenario.but(epochs=1, experiment=None), True
-                self._drive(target, key, Driver(self.leg))
-                here.scenario, here.muted = scenario, False
-            take_census("discarded")
+        scenario, builds = here.scenario, builds_for(here.scenario) if adapters.is_factory(target) else 1
+        for build in range(builds):
+            # Only the first pipeline is recorded. The others are there to be used once and discarded.
+            here.muted = build > 0
+            here.scenario = scenario.but(epochs=1) if build or scenario.experiment == "rebuilds" else scenario
+            self._drive(target, key, Driver(self.leg) if build else driver)
+            here.muted = False
+            if builds > 1:
+                hooks.call(lambda probe: probe.pipeline_discarded())
 
     def _drive(self, target: Any, key: Any, driver: Driver) -> None:
         driver.phase, driver.consumer, here.iterating = "build", Consumer(key), False
-        env = make_env(here.scenario, self.number, self.request.groups[here.scenario.ranks], self.shared, driver)
+        env = make_env(here.scenario, self.layout, self.number, self.shared, driver)
         seed_globals(here.scenario, env.data_rank)
         if self.job.script:
             ScriptRun(target, driver).run()
             return
         # Device 0 is current already, and selecting it would cost a CUDA context.
-        if here.devices and self.number and not pipeline.is_loop(target):
-            torch.cuda.set_device(self.number)
+        if here.devices and env.local_rank and not adapters.is_loop(target):
+            torch.cuda.set_device(env.local_rank)
         driver.build_and_run(target, env)
 
-    def _build_virtual(self, scenario: Scenario, rank: int) -> pipeline.Pipeline:
+    def _build_virtual(self, scenario: Scenario, layout: Layout, rank: int) -> Pipeline:
         seed_globals(scenario, rank)
-        env = make_env(scenario, rank, range(scenario.ranks), self.shared, None)
-        return pipeline.build(self.job.load("target"), env, dict(scenario.params))
+        env = make_env(scenario, layout, rank, self.shared, None)
+        return adapters.build(self.job.load("target"), env, dict(scenario.params))
 
 
 def _loopback_interface() -> str:
@@ -157,12 +166,27 @@ def _loopback_interface() -> str:
     return next((name for name, addresses in interfaces for each in addresses if each.address == "127.0.0.1"), "lo")
 
 
-def make_env(scenario: Scenario, rank: int, groups: Sequence[int], shared: Any, driver: Driver | None) -> Env:
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if here.devices else torch.device("cpu")
-    place = (rank, scenario.ranks, scenario.workers, scenario.start, scenario.seed, device)
-    data_ranks = len(groups) if isinstance(groups, range) else max(groups) + 1
-    for_workers = (scenario.persistent_workers, scenario.prefetch_factor)
-    return Env(*place, groups[rank], data_ranks, shared, here.folder, driver, *for_workers)
+def make_env(scenario: Scenario, layout: Layout, rank: int, shared: Any, driver: Driver | None) -> Env:
+    """The variables say where the rank stands, so this also holds in a group that `torchrun` launched."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    return Env(
+        rank=rank,
+        world_size=scenario.ranks,
+        num_workers=scenario.workers,
+        start_method=scenario.start,
+        seed=scenario.seed,
+        device=torch.device("cuda", local_rank) if here.devices else torch.device("cpu"),
+        data_rank=layout.groups[rank],
+        data_world_size=layout.data_ranks,
+        shared=shared,
+        _folder=here.meeting,
+        _schedule=driver,
+        persistent_workers=scenario.persistent_workers,
+        prefetch_factor=scenario.prefetch_factor,
+        local_rank=local_rank,
+        local_world_size=int(os.environ.get("LOCAL_WORLD_SIZE", scenario.ranks)),
+        node_rank=int(os.environ.get("GROUP_RANK", 0)),
+    )
 
 
 def seed_globals(scenario: Scenario, data_rank: int) -> None:

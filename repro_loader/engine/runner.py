@@ -6,6 +6,7 @@ import itertools
 import os
 import shutil
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -13,13 +14,14 @@ import psutil
 
 from repro_loader.engine import client
 from repro_loader.engine.job import Job
-from repro_loader.engine.messages import Ended, Start
+from repro_loader.engine.messages import Abort, Ended, Part, Start
+from repro_loader.engine.ports import free_port
 from repro_loader.errors import HarnessError, UsageError
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.platform import CAN_FORK, START_METHODS
 from repro_loader.scenario.profiles import USUAL_PROCESSES
-from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import Failure, Hang, Imports, Library, SectionVisit, SideEffect
+from repro_loader.scenario.scenario import OTHER_HASH_SEED, Scenario
+from repro_loader.trace.events import Failure, Finished, Hang, Imports, Library, SectionVisit, SideEffect
 from repro_loader.trace.files import read_events
 from repro_loader.trace.trace import Trace
 
@@ -32,19 +34,33 @@ def usable_cores() -> int:
     return (len(psutil.Process().cpu_affinity() or ()) if psutil.LINUX else os.cpu_count()) or 1
 
 
+# It is called with the number of runs done, the number known so far, and the latest scenario.
+Progress = Callable[[int, int, Scenario], None]
+
+
+@dataclass
+class _Run:
+    scenario: Scenario
+    hash_seeds: tuple[int, ...]  # of the servers that make its ranks
+    ended: dict[int, Ended] = field(default_factory=dict)  # by hash seed
+
+
 class Runner:
     """A context manager. Nothing that it started outlives it, apart from idle warm servers."""
 
-    def __init__(self, target: Any, options: Options, virtual: list[Scenario] | None = None) -> None:
+    def __init__(
+        self, target: Any, options: Options, progress: Progress | None = None, virtual: list[Scenario] | None = None
+    ) -> None:
         """With `virtual`, each run's one rank goes through those scenarios on virtual ranks."""
-        self._options = options
+        self._options, self._progress, self._done = options, progress, 0
         self._job = Job.pack(target, options, virtual)
         self._servers: dict[int, client.Server] = {}
         self._libraries: list[Library] = []
         self._unsafe_libraries: frozenset[str] = frozenset()
         self._stopped_at: set[str] = set()
         self._knows_imports = False
-        self._running: dict[int, Scenario] = {}
+        self._running: dict[int, _Run] = {}
+        self._hanging_experiments: set[str | None] = set()
         # Each xdist worker has a server of its own.
         self._side_by_side = max(1, usable_cores() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
         self.hung = False
@@ -70,9 +86,9 @@ class Runner:
             self._servers[hash_seed].prepare(self._job, self._libraries, same_job=False)
         return self._servers[hash_seed]
 
-    def run(self, scenarios: Iterable[Scenario], on_trace: Callable[[Trace], None] = lambda trace: None) -> list[Trace]:
+    def run(self, scenarios: Iterable[Scenario]) -> list[Trace]:
         """Return a trace for each scenario, or fewer after a hang, which ends the work."""
-        waiting = list(scenarios)
+        waiting = [scenario for scenario in scenarios if scenario.experiment not in self._hanging_experiments]
         traces: list[Trace] = []
         together = False
         while (waiting or self._running) and not self.hung:
@@ -87,17 +103,24 @@ class Runner:
                 # The pipeline shares something outside its run, so runs may have disturbed each other.
                 self._side_by_side = 1
                 if together:
-                    waiting = [*(each.scenario for each in (*traces, trace)), *self._running.values(), *waiting]
-                    traces = []
+                    running = [run.scenario for run in self._running.values()]
+                    waiting = [*(each.scenario for each in (*traces, trace)), *running, *waiting]
+                    self._done, traces = self._done - len(traces), []
                     self._cancel()
                     continue
-            self.hung = bool(trace.of(Hang))
+            if trace.of(Hang) and trace.scenario.experiment not in (None, "scout"):
+                self._hanging_experiments.add(trace.scenario.experiment)
+                waiting = [scenario for scenario in waiting if scenario.experiment != trace.scenario.experiment]
+            else:
+                self.hung = bool(trace.of(Hang))
             traces.append(trace)
-            on_trace(trace)
+            self._done += 1
+            if self._progress:
+                self._progress(self._done, self._done + len(waiting) + len(self._running), trace.scenario)
         return traces
 
     def _has_room(self, scenario: Scenario) -> bool:
-        processes = sum(each.processes for each in (scenario, *self._running.values()))
+        processes = scenario.processes + sum(run.scenario.processes for run in self._running.values())
         spare = self._knows_imports and len(self._running) < self._side_by_side and processes <= USUAL_PROCESSES
         return spare or not self._running
 
@@ -107,28 +130,52 @@ class Runner:
             raise UsageError(f"start: this platform has no {scenario.start}")
         counts = (scenario.ranks, *(scenario.resume_on or ())[:1])
         groups = {ranks: self._options.groups(ranks) for ranks in counts}
-        server = self.warm_up(scenario.hash_seed)
-        while not server.wait_until_prepared():
-            server.prepare(self._job, [], same_job=True)
-        self._running[number := next(_numbers)] = scenario
-        server.send(Start(number, scenario, groups, None if self._knows_imports else self._unsafe_libraries))
+        is_mixed = scenario.mixed_hash_seeds and scenario.ranks > 1
+        run, number = _Run(scenario, (1, OTHER_HASH_SEED) if is_mixed else (scenario.hash_seed,)), next(_numbers)
+        servers = [self.warm_up(hash_seed) for hash_seed in run.hash_seeds]
+        for server in servers:
+            while not server.wait_until_prepared():
+                server.prepare(self._job, [], same_job=True)
+        self._running[number] = run
+        folders, port = tuple(server.scratch / str(number) for server in servers), free_port() if is_mixed else 0
+        for place, server in enumerate(servers):
+            unsafe = None if self._knows_imports else self._unsafe_libraries
+            server.send(Start(number, scenario, groups, unsafe, Part(place, folders, port) if is_mixed else None))
+
+    def _next_to_end(self) -> int:
+        """Wait until every part of some run has ended, and return the run's number."""
+        while True:
+            seeds = {seed for run in self._running.values() for seed in run.hash_seeds if seed not in run.ended}
+            ready = wait([self._servers[seed].connection for seed in seeds])
+            server = next(self._servers[seed] for seed in seeds if self._servers[seed].connection in ready)
+            ended: Ended = server.receive()
+            run = self._running[ended.number]
+            run.ended[server.hash_seed] = ended
+            if len(run.ended) == len(run.hash_seeds):
+                return ended.number
+            if not any(isinstance(event, Finished) for event in read_events(server.scratch / str(ended.number))):
+                for seed in set(run.hash_seeds) - run.ended.keys():
+                    self._servers[seed].send(Abort(ended.number))
 
     def _collect(self) -> Trace:
-        busy = [self._servers[seed] for seed in {scenario.hash_seed for scenario in self._running.values()}]
-        ready = wait([server.connection for server in busy])
-        server = next(server for server in busy if server.connection in ready)
-        ended: Ended = server.receive()
-        scenario, folder = self._running.pop(ended.number), server.scratch / str(ended.number)
-        if ended.obstacle:
-            raise HarnessError(ended.obstacle)
-        events, groups = read_events(folder) + ended.events, self._options.groups(scenario.ranks)
-        trace = Trace(scenario, events, ended.seconds, ended.output, groups)
-        shutil.rmtree(folder, ignore_errors=True)
+        run = self._running.pop(number := self._next_to_end())
+        parts, folders = (
+            list(run.ended.values()),
+            [self._servers[seed].scratch / str(number) for seed in run.hash_seeds],
+        )
+        if obstacle := next((part.obstacle for part in parts if part.obstacle), ""):
+            raise HarnessError(obstacle)
+        events = read_events(*folders) + [event for part in parts for event in part.events]
+        output, groups = "".join(part.output for part in parts), self._options.groups(run.scenario.ranks)
+        trace = Trace(run.scenario, events, max(part.seconds for part in parts), output, groups)
+        stacks = {who: stack for part in parts for who, stack in part.stacks.items()}
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
         for failure in trace.of(Failure):
             if failure.kind == "misuse":
                 raise UsageError(failure.error)
-            if not failure.site and ended.stacks:  # a fatal signal leaves a dump and no traceback
-                failure.traceback = "\n".join(f"{who}:\n{stack}" for who, stack in ended.stacks.items())
+            if not failure.site and stacks:  # a fatal signal leaves a dump and no traceback
+                failure.traceback = "\n".join(f"{who}:\n{stack}" for who, stack in stacks.items())
         return trace
 
     def _learn_imports(self, trace: Trace) -> bool:
@@ -156,8 +203,10 @@ class Runner:
         return safe
 
     def _cancel(self) -> None:
-        for hash_seed in {scenario.hash_seed for scenario in self._running.values()}:
+        hash_seeds = {hash_seed for run in self._running.values() for hash_seed in run.hash_seeds}
+        for hash_seed in hash_seeds:
             self._servers[hash_seed].cancel_runs()
+        for hash_seed in hash_seeds:
             for number in self._running:  # one may have ended just before
                 shutil.rmtree(self._servers[hash_seed].scratch / str(number), ignore_errors=True)
         self._running.clear()

@@ -19,7 +19,7 @@ from repro_loader.engine.job import Job
 from repro_loader.engine.leader import leader_main
 from repro_loader.engine.messages import Ended, Start
 from repro_loader.probes.census import SHARED_MEMORY, live_segments
-from repro_loader.scenario.limits import MAX_TRACE_BYTES
+from repro_loader.scenario.limits import MAX_TRACE_BYTES, MAX_VIRTUAL_TRACE_BYTES
 from repro_loader.scenario.platform import CAN_FORK, USUAL_START
 from repro_loader.trace.events import Event, Failure, Hang, SharedMemoryFull
 from repro_loader.trace.files import INTACT, OUTPUT, PATTERN
@@ -65,6 +65,9 @@ def _is_full(folder: Path) -> bool:
 class Run:
     def __init__(self, job: Job, request: Start, folder: Path) -> None:
         self._job, self._request, self._folder = job, request, folder
+        self.number = request.number
+        # A part that waits for another one is not stuck while that makes progress.
+        self._watched = request.part.folders if request.part else (folder,)
         self._began = self._ticked = time.monotonic()
         self._idle = _IdleClock()
         self._written, self._earlier_output = 0, b""
@@ -76,7 +79,8 @@ class Run:
         """Return an answer for the host if the run cannot start. The leader closes the connections in `inherited`."""
         context: Any = multiprocessing.get_context(USUAL_START)
         try:
-            self._folder.mkdir()
+            for folder in self._watched:
+                folder.mkdir(exist_ok=True)
             (self._folder / INTACT).touch()
         except OSError:
             return Ended(self._request.number, 0, "", {}, obstacle=self._lost_scratch())
@@ -101,10 +105,11 @@ class Run:
         self._ticked = time.monotonic()
         self._trim_output()
         with suppress(FileNotFoundError):
-            before, self._written = self._written, sum(path.stat().st_size for path in self._folder.glob(PATTERN))
+            files = [path for folder in self._watched for path in folder.glob(PATTERN)]
+            before, self._written = self._written, sum(path.stat().st_size for path in files)
             self._idle.tick(self._leader.pid, progressed=self._written != before)
-        if self._written > MAX_TRACE_BYTES:
-            self._obstacle = f"one run recorded more than {MAX_TRACE_BYTES >> 20} MB of events; lower max_batches"
+        if self._written > (most := MAX_VIRTUAL_TRACE_BYTES if "virtual" in self._job.roles else MAX_TRACE_BYTES):
+            self._obstacle = f"one run recorded more than {most >> 20} MB of events; lower max_batches"
         elif self._idle.seconds > self._job.timeout:
             self._events.append(Hang(stacks.ask_for(reaping.family_of(self._leader.pid), self._folder)))
         return bool(self._obstacle or self._events)

@@ -1,62 +1,54 @@
-"""Virtual ranks: one process builds a sampler once for each rank and counts its indices. Nothing is loaded.
+"""Virtual ranks: one process builds a sampler once for each rank and lists its indices. Nothing is loaded.
 
 They answer questions about the rank and the size. A target that communicates needs real ranks.
 """
 
 from __future__ import annotations
 
-import itertools
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 from repro_loader.engine.failures import failure_of
+from repro_loader.engine.listing import Unlistable, list_epoch
 from repro_loader.engine.pipeline import Pipeline
-from repro_loader.probes.context import emit, heartbeat
+from repro_loader.probes.context import emit, here
 from repro_loader.probes.indices import Resolver
-from repro_loader.probes.loaders import declared_length
+from repro_loader.probes.loaders import declared_length, describe_loader
 from repro_loader.probes.patching import Patches
 from repro_loader.scenario.env import Skip
+from repro_loader.scenario.layout import Layout
 from repro_loader.scenario.limits import MAX_SWEPT
 from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import NeedsRealRanks, VirtualFailure, reader_name
-from repro_loader.trace.shares import Shares, count_ids
+from repro_loader.trace.events import Built, EpochStart, NeedsRealRanks, NextScenario
 
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "irecv", "isend", "new_", "recv", "reduce", "scatter", "send")
-_CHUNK = 1 << 16
-_REFERENCE_RANKS = (1, 2, 3, 4)
+# A sampler that gives this many times its length, and more than a short one could, is taken for endless.
+_MOST_LENGTHS, _LONGEST_SHORT_EPOCH = 64, 1 << 16
 
-Build = Callable[[Scenario, int], Pipeline]
+Build = Callable[[Scenario, Layout, int], Pipeline]
 
 
 class _NotVirtual(BaseException):
-    pass
+    """It is no `Exception`, so that the pipeline's own handlers let it through."""
 
 
 def run_virtually(scenarios: list[Scenario], build: Build) -> None:
-    references: dict[Scenario, list[Shares]] = {}
+    datasets: dict[Scenario, list[int]] = {}
     with Patches() as patches:
         _answer_for_ranks(patches)
-        for number, scenario in enumerate(scenarios):
+        for scenario in scenarios:
+            emit(NextScenario())
             try:
-                epochs = _list_indices(scenario, build)
-            except _NotVirtual as reason:
+                _list_indices(scenario, build, datasets)
+            except (_NotVirtual, Unlistable) as reason:
                 emit(NeedsRealRanks(str(reason)))
                 return
             except (Exception, Skip) as error:
-                failure = failure_of(error, "build")
-                emit(VirtualFailure(number, failure.error, failure.kind == "skip", failure.traceback, failure.site))
-                continue
-            alone = scenario.but(ranks=1)
-            if alone not in references:
-                references = {alone: _reference(scenario, build) or epochs}
-            for epoch, (ours, usual) in enumerate(zip(epochs, references[alone], strict=True)):
-                emit(replace(count_ids(ours, usual, references[alone][0], epoch), example=number))
+                emit(failure_of(error, "build"))
 
 
 def _answer_for_ranks(patches: Patches) -> None:
@@ -71,57 +63,28 @@ def _answer_for_ranks(patches: Patches) -> None:
         patches.set(module, "get_world_size", lambda group=None: int(os.environ["WORLD_SIZE"]))
 
 
-def _reference(scenario: Scenario, build: Build) -> list[Shares] | None:
-    for ranks in (ranks for ranks in _REFERENCE_RANKS if ranks < scenario.ranks):
-        try:
-            return _list_indices(scenario.but(ranks=ranks), build)
-        except (Exception, Skip, _NotVirtual):  # that count is judged when it is drawn itself
-            continue
-    return None
-
-
-def _list_indices(scenario: Scenario, build: Build) -> list[Shares]:
-    epochs = [Shares() for _ in range(scenario.epochs)]
-    os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(scenario.ranks)))
-    for rank in range(scenario.ranks):
-        os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
-        pipeline = build(scenario, rank)
-        for number, epoch in enumerate(epochs):
+def _list_indices(scenario: Scenario, build: Build, datasets: dict[Scenario, list[int]]) -> None:
+    """`datasets` has the lengths that were seen so far, which no rank and no rank count may change."""
+    layout = Layout.of(scenario)
+    for here.rank in range(scenario.ranks):
+        os.environ.update(layout.variables(here.rank))
+        pipeline = build(scenario, layout, here.rank)
+        sampler, resolver = pipeline.batches, None
+        if here.rank == 0:
+            emit(Built(pipeline.kind))
+        if pipeline.kind != "sampler":
+            loader = pipeline.batches
+            if not pipeline.is_plain_loader or isinstance(loader.dataset, IterableDataset):
+                raise _NotVirtual("it is neither a sampler nor a plain DataLoader over indices")
+            sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+            resolver = Resolver(loader.dataset)
+            if datasets.setdefault(scenario.but(ranks=1, control=False), resolver.parts()) != resolver.parts():
+                raise _NotVirtual("its dataset differs between ranks, so indices do not name samples")
+            if here.rank == 0:
+                emit(describe_loader(loader))
+        for epoch in range(scenario.epochs):
             for part in pipeline.with_set_epoch():
-                part.set_epoch(number)
-            _add_share(epoch, pipeline)
-    return epochs
-
-
-def _add_share(epoch: Shares, pipeline: Pipeline) -> None:
-    sampler, resolver = pipeline.batches, None
-    if pipeline.kind != "sampler":
-        loader = pipeline.batches
-        if not pipeline.is_plain_loader or isinstance(loader.dataset, IterableDataset):
-            raise _NotVirtual("it is neither a sampler nor a plain DataLoader over indices")
-        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        resolver, size = Resolver(loader.dataset), declared_length(loader.dataset)
-        if epoch.ids and size != epoch.size:
-            raise _NotVirtual("its dataset differs between ranks, so indices do not name samples")
-        epoch.size, epoch.members, epoch.drop_last = size, resolver.members(), loader.drop_last
-    declared = declared_length(sampler)
-    steps, parts = 0, [np.empty(0, np.int64)]
-    for items in _chunks(iter(sampler)):
-        steps += len(items)
-        if steps > (MAX_SWEPT if declared is None else 64 * declared + _CHUNK):
-            raise _NotVirtual("it is endless")
-        if isinstance(items[0], list):
-            epoch.batch = max(epoch.batch, *map(len, items))
-            items = list(itertools.chain.from_iterable(items))
-        parts.append(np.asarray(list(map(resolver.position, items)) if resolver and resolver.is_nested else items))
-        if parts[-1].size and (parts[-1].ndim != 1 or parts[-1].dtype.kind not in "iu"):
-            raise _NotVirtual("its items are not plain indices")
-    epoch.ids[reader_name(len(epoch.ids), None)] = np.concatenate(parts).astype(np.int64, copy=False)
-    epoch.steps.append(steps)
-    epoch.declared.append(declared)
-
-
-def _chunks(items: Iterator[Any]) -> Iterator[list[Any]]:
-    while chunk := list(itertools.islice(items, _CHUNK)):
-        heartbeat()
-        yield chunk
+                part.set_epoch(epoch)
+            emit(EpochStart(epoch, declared := declared_length(sampler)))
+            most_steps = MAX_SWEPT if declared is None else _MOST_LENGTHS * declared + _LONGEST_SHORT_EPOCH
+            emit(list_epoch(epoch, iter(sampler), most_steps, resolver))

@@ -13,13 +13,12 @@ from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
 
 from repro_loader import strategies
-from repro_loader.checks.statements import Statement
+from repro_loader.checks.check import Statement
 from repro_loader.errors import UsageError
 from repro_loader.fuzzing.shrinking import Shrinker, magnitude
 from repro_loader.fuzzing.trials import Outcome, OutOfBudget, Trials
-from repro_loader.investigation.planning import SEED_DISTANCE
 from repro_loader.scenario.platform import USUAL_START
-from repro_loader.scenario.scenario import Scenario
+from repro_loader.scenario.scenario import SEED_DISTANCE, Scenario
 from repro_loader.trace.events import Fetch
 
 _VIRTUAL_BATCH = 200

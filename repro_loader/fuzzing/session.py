@@ -10,16 +10,15 @@ from typing import Any
 
 import hypothesis
 
-from repro_loader.checks import families
+from repro_loader.checks.check import Fact, Note, Passed, Statement, Unchecked
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Note, Passed, Statement, Unchecked
+from repro_loader.checks.judging import judge
 from repro_loader.engine.job import name_of
-from repro_loader.engine.runner import Runner
+from repro_loader.engine.runner import Progress, Runner
 from repro_loader.errors import UsageError
 from repro_loader.fuzzing.parameters import strategies_for
 from repro_loader.fuzzing.search import Search, sample_values
 from repro_loader.fuzzing.trials import FUZZED, NAMES, Outcome, OutOfBudget, Trials
-from repro_loader.investigation.gathering import Progress
 from repro_loader.investigation.reporting import make_report
 from repro_loader.report.model import Report
 from repro_loader.scenario.options import Options
@@ -56,8 +55,8 @@ def fuzz(
     with Runner(target, options) as runner:
         (scout,) = runner.run([plain.but(ranks=min(options.ranks or [1]), epochs=1, experiment="scout", fuzzing=True)])
         if runner.hung:
-            stuck = families.judge(Evidence(options, [scout]), FUZZED)
-            return make_report([name_of(target)], options, stuck, NAMES, [scout], time.monotonic() - began)
+            stuck = judge(Evidence(options, [scout]), FUZZED)
+            return make_report([name_of(target)], options, stuck, NAMES, [scout], began)
         drawn = strategies_for(next(iter(scout.of(Parameters)), Parameters(["**"], {})), drawn)
         scout = scout if scout.of(Built) else _scout_with_values(runner, scout, drawn)
         only_indices = scout.built.kind == "sampler" or bool(options.virtual_ranks)
@@ -74,7 +73,7 @@ def fuzz(
         notes.append(Note("The budget ended before shrinking did, so a smaller setup may fail too."))
     statements = _without_gaps(outcome.statements if outcome else search.statements)
     traces = outcome.traces if outcome else [scout]
-    report = make_report([name_of(target)], options, statements + notes, NAMES, traces, time.monotonic() - began)
+    report = make_report([name_of(target)], options, statements + notes, NAMES, traces, began)
     if outcome:
         test = _regression_test(target, options, outcome.example.but(virtual=traces[0].scenario.virtual))
         report.findings = [

@@ -8,19 +8,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from repro_loader.checks.statements import Statement
-from repro_loader.checks.verdict import decide
-from repro_loader.engine.runner import Runner
-from repro_loader.investigation.gathering import Progress, examine
-from repro_loader.investigation.virtual_ranks import judge_virtually, run_virtually
-from repro_loader.scenario.names import FAMILIES
+from repro_loader.checks.check import Statement
+from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.registry import checks_of
+from repro_loader.engine.runner import Progress, Runner
+from repro_loader.investigation import virtual_ranks
+from repro_loader.investigation.gathering import gather
+from repro_loader.investigation.planning import around
+from repro_loader.investigation.verdict import decide
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.trace import Trace
 
 # The others need runs of their own, and their faults seldom depend on a size.
-FUZZED = ("failures", "determinism", "coverage", "locks", "state", "resume")
-NAMES = [name for family in FUZZED for name in FAMILIES[family]]
+FUZZED = checks_of(["determinism", "coverage", "locks", "state", "resume"])
+NAMES = [finding.name for check in FUZZED for finding in check.findings]
 _KEPT_TRACES = 64
 
 
@@ -70,24 +72,41 @@ class Trials:
     def on_real_ranks(self, example: Scenario, *, afresh: bool = False) -> Outcome:
         if afresh or len(self._traces) > _KEPT_TRACES:
             self._traces.clear()
-        evidence, statements = examine(self._run, example, self.options, FUZZED)
+        evidence = Evidence(self.options)
+        statements = gather(self, evidence, FUZZED, around(example, evidence))
         return self._outcome(example, statements, evidence.traces)
 
-    def _run(self, scenarios: Iterable[Scenario]) -> list[Trace]:
+    @property
+    def hung(self) -> bool:
+        return self.runner.hung
+
+    def run(self, scenarios: Iterable[Scenario]) -> list[Trace]:
+        """Examples share their smallest runs, so traces are kept for a while."""
         scenarios = list(scenarios)
         traces = self.runner.run(scenario for scenario in scenarios if scenario not in self._traces)
         self.runs += len(traces)
         self._traces.update((trace.scenario, trace) for trace in traces)
         return [self._traces[scenario] for scenario in scenarios if scenario in self._traces]
 
+    def _on_virtual_ranks(self, examples: Sequence[Scenario]) -> list[Outcome]:
+        runs, outcomes = virtual_ranks.VirtualRuns(self.target, self.options), []
+        scenarios = [example.but(virtual=True) for example in examples]
+        # Each process costs more than many examples, so one makes all the runs that are likely to be needed.
+        runs.run([*scenarios, *map(virtual_ranks.baseline_for, scenarios)])
+        for example, scenario in zip(examples, scenarios, strict=True):
+            evidence = Evidence(self.options)
+            plan = virtual_ranks.with_a_baseline([scenario], evidence)
+            statements = gather(runs, evidence, checks_of(["coverage"]), plan)
+            outcomes.append(self._outcome(example, statements, evidence.traces))
+        return outcomes
+
     def attempt(self, examples: Sequence[Scenario], *, afresh: bool = False) -> list[Outcome]:
         """Try the first of `examples`, or on virtual ranks as many as the budget allows."""
         if self.is_virtual:
             examples = examples[: self._spend(len(examples))]
-            traces = run_virtually(self.target, self.options, examples)
-            if not isinstance(traces, str):
-                judged = zip(examples, judge_virtually(self.target, self.options, traces), traces, strict=True)
-                return [self._outcome(example, statements, [trace]) for example, statements, trace in judged]
-            self.is_virtual, self.tried = False, self.tried - len(examples)
+            try:
+                return self._on_virtual_ranks(examples)
+            except virtual_ranks.NotVirtual:
+                self.is_virtual, self.tried = False, self.tried - len(examples)
         self._spend(1)
         return [self.on_real_ranks(examples[0], afresh=afresh)]

@@ -6,23 +6,23 @@ import dataclasses
 import multiprocessing
 import time
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
-from repro_loader.checks import families
+from repro_loader.checks.check import Note
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Note
+from repro_loader.checks.registry import CHECKS, FINDINGS
 from repro_loader.engine.job import name_of
 from repro_loader.engine.live import LiveGroup
 from repro_loader.errors import UsageError
+from repro_loader.investigation.gathering import gather
 from repro_loader.investigation.reporting import make_report
 from repro_loader.report.model import Report
-from repro_loader.scenario.names import FAMILIES, FAMILY_OF
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import Delays, Scenario
 from repro_loader.trace.events import Failure
 
 _BATCHES = 200
-_FIXED_BY_THE_LAUNCHER = ("ranks", "virtual_ranks", "start", "setup", "resume_ranks", "resume_workers")
+_FIXED_BY_THE_LAUNCHER = ("ranks", "virtual_ranks", "nodes", "start", "setup", "resume_ranks", "resume_workers")
 
 
 def attach(target: Any, options: Options) -> Report:
@@ -30,24 +30,30 @@ def attach(target: Any, options: Options) -> Report:
         raise UsageError(f"{fixed[0]}: attach checks the running group as it is, so this option does not apply")
     if isinstance(target, str):
         raise UsageError(f"attach takes the loader itself or a function that builds it, not the name {target!r}")
-    began = time.monotonic()
     with closing(LiveGroup(target, options)) as group:
-        # The group was launched on purpose, so ranks that all deliver everything are a fault.
-        evidence = Evidence(dataclasses.replace(options, ranks=(group.ranks,)))
-        todo, statements = _first_runs(target, options, group), []
-        while todo := group.from_rank_0(todo):
-            evidence.add(filter(None, [group.run(scenario) for scenario in todo]))
-            statements = families.judge(evidence, FAMILIES) if group.rank == 0 else []
-            todo = [each for each in evidence.wanted if group.can_rebuild and each.experiment != "sources"]
-        misuse = [failure.error for _, failure in evidence.events(Failure, evidence.traces) if failure.kind == "misuse"]
-        if error := group.from_rank_0(misuse[:1]):
-            raise UsageError(error[0])
-        if not group.can_rebuild:
-            statements.append(Note("A loader can be read only as it is; a function that builds it allows more checks."))
-        seconds = time.monotonic() - began
-        report = make_report([name_of(target)], options, statements, list(FAMILY_OF), evidence.traces, seconds)
-        shared: Report = group.from_rank_0(dataclasses.replace(report, traces=[]))
-        return shared if group.rank else report
+        outcome = None
+        if group.rank == 0:
+            outcome = _judge(target, options, group)
+        else:
+            group.serve()
+        # The traces stay on rank 0, since they can be large.
+        shared = group.from_rank_0(dataclasses.replace(outcome, traces=[]) if isinstance(outcome, Report) else outcome)
+    if isinstance(shared, UsageError):
+        raise shared
+    return outcome if isinstance(outcome, Report) else cast(Report, shared)
+
+
+def _judge(target: Any, options: Options, group: LiveGroup) -> Report | UsageError:
+    # The group was launched on purpose, so ranks that all deliver everything are a fault.
+    began, evidence = time.monotonic(), Evidence(dataclasses.replace(options, ranks=(group.ranks,)))
+    statements = gather(group, evidence, CHECKS, [_first_runs(target, options, group)])
+    group.dismiss()
+    for _, failure in evidence.events(Failure, evidence.traces):
+        if failure.kind == "misuse":
+            return UsageError(failure.error)
+    if not group.can_rebuild:
+        statements.append(Note("A loader can be read only as it is; a function that builds it allows more checks."))
+    return make_report([name_of(target)], options, statements, list(FINDINGS), evidence.traces, began)
 
 
 def _first_runs(target: Any, options: Options, group: LiveGroup) -> list[Scenario]:
@@ -60,5 +66,5 @@ def _first_runs(target: Any, options: Options, group: LiveGroup) -> list[Scenari
     )
     if not group.can_rebuild:
         return [scenario]
-    delayed = [scenario.but(delays=Delays("jitter"))] * (options.delays != "off")
+    delayed = [] if options.delays == "off" else [scenario.but(delays=Delays("jitter"))]
     return [scenario, scenario.but(attempt=1), *delayed]

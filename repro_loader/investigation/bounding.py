@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from repro_loader.samples.diff import distinct
+from repro_loader.samples.table import Table
 from repro_loader.scenario.profiles import DETAILED_SAMPLES
-from repro_loader.trace.events import Batch, Fetch, Loader
+from repro_loader.trace.passes import View
 from repro_loader.trace.trace import Trace
 
 _SHORT_EPOCH = 256  # batches; up to here, every run reads whole epochs
@@ -28,40 +30,39 @@ class Extent(NamedTuple):
 class Bounds:
     whole: Extent  # for the runs that judge coverage
     brief: Extent  # for those that are only compared
-    indexed: bool = False  # a sampler decides the coverage, so one worker count is enough to sweep
     costly: bool = False
 
 
 def bounds_for(scout: Trace, chosen: int | None, most_workers: int) -> Bounds:
     """`chosen` is the user's `max_batches`."""
-    batches = scout.epochs[0][0].batches if scout.epochs else []
-    sizes = [len(fetch.samples) for fetch in scout.of(Fetch)] or [len(batch.ids or "1") for batch in batches]
-    batch_size = max(1, sum(sizes) // max(1, len(sizes)))
-    indexed = scout.built.kind in ("loader", "dataset", "sampler") and not any(each.stream for each in scout.of(Loader))
+    if not scout.epochs:
+        return Bounds(Extent(chosen or _SHORT_EPOCH), Extent(chosen or _SHORT_EPOCH))
+    tables = (Table.of(scout, 0, view) for view in (View.FETCHED, View.KEYS, View.ROWS))
+    table = next(filter(len, tables), Table.of(scout, 0, View.BATCHES))
+    batches, read = scout.epochs[0][0].batches, sum(each.read for each in scout.passes)
+    batch_size = max(1, len(table) // max(1, read))
     steps = min(chosen, len(batches)) if chosen and not scout.truncated else chosen or len(batches)
     if steps * batch_size <= DETAILED_SAMPLES and chosen:
-        return Bounds(Extent(chosen, sweep=scout.truncated), Extent(chosen), indexed)
+        return Bounds(Extent(chosen, sweep=scout.truncated), Extent(chosen))
     # Workers that do not shard multiply the batches, and that must be seen whole.
-    multiplied = (len(scout.of(Batch)) + 2) * (most_workers + 1)
+    multiplied = (read + 2) * (most_workers + 1)
     if steps * batch_size <= DETAILED_SAMPLES and not scout.truncated:
         return Bounds(Extent(multiplied), Extent(multiplied if steps <= _SHORT_EPOCH else 2 * _PREFIXES[0]))
     seconds_each = (batches[-1].time - batches[0].time) / 1e9 / max(1, len(batches) - 1) if batches else 0
     fitting = (n for n in _PREFIXES if n * seconds_each < _PREFIX_SECONDS and n * batch_size <= _PREFIX_SAMPLES)
     prefix = next(fitting, _PREFIXES[-1])
     if chosen:
-        return Bounds(Extent(min(prefix, chosen), chosen, sweep=True), Extent(min(prefix, chosen), chosen), indexed)
+        return Bounds(Extent(min(prefix, chosen), chosen, sweep=True), Extent(min(prefix, chosen), chosen))
     if not scout.truncated:
-        return Bounds(Extent(prefix, multiplied, sweep=True), Extent(prefix), indexed)
-    if one_pass := _batches_until_it_repeats(scout, batch_size):  # read well into its second pass
-        return Bounds(Extent(max(prefix, min(2 * one_pass + 2, 2 * _SHORT_EPOCH))), Extent(prefix))
+        return Bounds(Extent(prefix, multiplied), Extent(prefix))
+    if (scout.epochs[0][0].declared or 0) <= len(batches) and (one_pass := _batches_until_it_repeats(table)):
+        return Bounds(Extent(prefix, 2 * one_pass + 2), Extent(prefix))  # It is read well into its second pass.
     building = scout.seconds - seconds_each * (len(batches) + 1)
-    costly = building + 2 * prefix * seconds_each > _COSTLY_SECONDS
-    return Bounds(Extent(prefix, sweep=True), Extent(prefix), indexed, costly)
+    return Bounds(Extent(prefix, sweep=True), Extent(prefix), building + 2 * prefix * seconds_each > _COSTLY_SECONDS)
 
 
-def _batches_until_it_repeats(scout: Trace, batch_size: int) -> int | None:
-    names = [name for batch in scout.of(Batch) for name in batch.ids or ()]
-    samples = [sample for fetch in scout.of(Fetch) for sample in fetch.samples]
-    names = names or [str(sample.fields if sample.position is None else sample.position) for sample in samples]
-    distinct = len(set(names))
-    return distinct // (batch_size * scout.scenario.ranks) + 1 if names and 2 * distinct <= len(names) else None
+def _batches_until_it_repeats(table: Table) -> int:
+    """Of the columns whose values have come again, the one with the most values is likeliest to name the samples."""
+    counts = (len(distinct(column)) for column in (*table.rows.columns.values(), table.rows.contents()))
+    samples = max((count for count in counts if 2 * count <= len(table)), default=0)
+    return -(-samples // (table.batch * len(table.passes)))

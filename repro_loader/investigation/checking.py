@@ -7,56 +7,54 @@ import time
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from repro_loader.checks import disjoint, virtual_ranks
+from repro_loader.checks import coverage, disjoint
+from repro_loader.checks.check import Check, Note, Statement
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Note
+from repro_loader.checks.registry import FAMILIES, FAMILY_OF, checks_of
 from repro_loader.engine.job import name_of
-from repro_loader.engine.runner import Runner
-from repro_loader.investigation.gathering import Progress, examine, gather
+from repro_loader.engine.runner import Progress, Runner
+from repro_loader.investigation import virtual_ranks
+from repro_loader.investigation.gathering import gather
+from repro_loader.investigation.planning import Matrix, around
 from repro_loader.investigation.reporting import make_report
-from repro_loader.investigation.virtual_ranks import judge_virtually, run_virtually
 from repro_loader.report.model import Report
-from repro_loader.scenario.names import FAMILIES
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.platform import USUAL_START
-from repro_loader.scenario.scenario import Scenario
+from repro_loader.scenario.profiles import PROFILES
+from repro_loader.scenario.scenario import OTHER_HASH_SEED, Scenario
 
 
-def _investigate_virtually(target: Any, options: Options, scenarios: Sequence[Scenario]) -> Report:
-    began = time.monotonic()
-    traces = run_virtually(target, options, scenarios)
-    if isinstance(traces, str):
-        report = investigate(target, dataclasses.replace(options, virtual_ranks=None), ["coverage"])
-        report.notes.insert(0, f"The target was checked on a few real ranks instead of virtual ones: {traces}.")
-        return report
-    statements = [statement for each in judge_virtually(target, options, traces) for statement in each]
-    statements.append(Note("The ranks were virtual: indices requested, contents not checked."))
-    return make_report([name_of(target)], options, statements, [*virtual_ranks.NAMES], traces, time.monotonic() - began)
+def _checks_for(families: Collection[str], options: Options) -> list[Check]:
+    """What is required is checked too, whichever families an assertion is about."""
+    return checks_of([*families, *(FAMILY_OF.get(name, name) for name in options.require)])
 
 
-def investigate_scenario(target: Any, options: Options, chosen: Collection[str], scenario: Scenario) -> Report:
-    if scenario.virtual:
-        return _investigate_virtually(target, options, [scenario])
-    began, chosen = time.monotonic(), _with_failures(chosen)
-    with Runner(target, options) as runner:
-        evidence, statements = examine(runner.run, scenario, options, chosen)
-    return make_report(
-        [name_of(target)], options, statements, _names(chosen), evidence.traces, time.monotonic() - began
-    )
+def _names(checks: Sequence[Check]) -> list[str]:
+    return [finding.name for check in checks for finding in check.findings]
 
 
-def _with_failures(chosen: Collection[str]) -> list[str]:
-    return [family for family in FAMILIES if family in (*chosen, "failures")]
-
-
-def _names(chosen: Collection[str]) -> list[str]:
-    return [name for family in chosen for name in FAMILIES[family]]
+def examine(
+    target: Any,
+    evidence: Evidence,
+    checks: Sequence[Check],
+    scenarios: Sequence[Scenario] | None = None,
+    progress: Progress | None = None,
+) -> list[Statement]:
+    """Run the matrix, or the given scenarios, on forked ranks."""
+    with Runner(target, evidence.options, progress) as runner:
+        if scenarios is not None:
+            return gather(runner, evidence, checks, [scenarios])
+        matrix, families = Matrix(evidence, checks), {check.family for check in checks}
+        varies_the_hash_seed = "determinism" in families and PROFILES[evidence.options.profile].thorough
+        if varies_the_hash_seed or ("coverage" in families and coverage.wants_mixed_hash_seeds(evidence)):
+            runner.warm_up(OTHER_HASH_SEED)
+        return [*gather(runner, evidence, checks, matrix), *matrix.notes]
 
 
 def investigate(
     target: Any,
     options: Options,
-    chosen: Collection[str] = FAMILIES,
+    families: Collection[str] = FAMILIES,
     scenarios: Sequence[Scenario] | None = None,
     progress: Progress | None = None,
 ) -> Report:
@@ -64,27 +62,44 @@ def investigate(
         scenarios = [options.scenario(ranks=ranks, virtual=True) for ranks in sorted(options.virtual_ranks)]
     if scenarios and scenarios[0].virtual:
         return _investigate_virtually(target, options, scenarios)
-    began, chosen = time.monotonic(), _with_failures(chosen)
-    evidence, statements = gather(target, options, chosen, scenarios, progress)
-    return make_report(
-        [name_of(target)], options, statements, _names(chosen), evidence.traces, time.monotonic() - began
-    )
+    began, evidence, checks = time.monotonic(), Evidence(options), _checks_for(families, options)
+    statements = examine(target, evidence, checks, scenarios, progress)
+    return make_report([name_of(target)], options, statements, _names(checks), evidence.traces, began)
+
+
+def investigate_scenario(target: Any, options: Options, families: Collection[str], scenario: Scenario) -> Report:
+    if scenario.virtual:
+        return _investigate_virtually(target, options, [scenario])
+    began, evidence, checks = time.monotonic(), Evidence(options), _checks_for(families, options)
+    with Runner(target, options) as runner:
+        statements = gather(runner, evidence, checks, around(scenario, evidence))
+    return make_report([name_of(target)], options, statements, _names(checks), evidence.traces, began)
+
+
+def _investigate_virtually(target: Any, options: Options, scenarios: Sequence[Scenario]) -> Report:
+    began, evidence, runs = time.monotonic(), Evidence(options), virtual_ranks.VirtualRuns(target, options)
+    try:
+        statements = gather(runs, evidence, checks_of(["coverage"]), virtual_ranks.with_a_baseline(scenarios, evidence))
+    except virtual_ranks.NotVirtual as reason:
+        report = investigate(target, dataclasses.replace(options, virtual_ranks=None), ["coverage"])
+        report.notes.insert(0, f"The target was checked on a few real ranks instead of virtual ones: {reason}.")
+        return report
+    statements.append(Note("The ranks were virtual: indices requested, contents not checked."))
+    return make_report([name_of(target)], options, statements, virtual_ranks.NAMES, evidence.traces, began)
 
 
 def investigate_disjoint(first: Any, second: Any, options: Options) -> Report:
-    began, statements = time.monotonic(), []
-    sides: list[Evidence] = []
-    options = Options.parse({"start": USUAL_START, **options.given()})
-    for target in (first, second):
-        evidence, said = gather(target, options, ["failures"])
-        if not options.seeding:  # a split that follows the global seed differs between ranks that are seeded apart
-            several = [trace.scenario for trace in evidence.plain if evidence.is_distributed(trace)]
-            with Runner(target, options) as runner:
-                evidence.add(runner.run(scenario.but(seeding="per-rank") for scenario in several[:1]))
+    began, statements, names = time.monotonic(), [], ["crash", "hang", "shard-overlap"]
+    required = [name for name in options.require if name in names]
+    options = Options.parse({"start": USUAL_START, **options.given(), "require": required})
+    sides = [Evidence(options), Evidence(options)]
+    for place, target, evidence in zip(("First", "Second"), (first, second), sides, strict=True):
+        statements += examine(target, evidence, checks_of([]))
+        several = [trace.scenario for trace in evidence.plain if trace.is_distributed]
+        if several and not options.seeding:  # A split that follows the global seed differs between such ranks.
+            examine(target, evidence, [], [several[0].but(seeding="per-rank")])
         for trace in evidence.traces:
-            trace.subject = f"{'Second' if sides else 'First'} pipeline, {name_of(target)}"
-        sides.append(evidence)
-        statements += said
+            trace.subject = f"{place} pipeline, {name_of(target)}"
     statements += disjoint.judge(*sides)
-    names, traces = ["crash", "hang", "shard-overlap"], [trace for side in sides for trace in side.traces]
-    return make_report([name_of(first), name_of(second)], options, statements, names, traces, time.monotonic() - began)
+    traces = [trace for side in sides for trace in side.traces]
+    return make_report([name_of(first), name_of(second)], options, statements, names, traces, began)

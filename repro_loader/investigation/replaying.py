@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from repro_loader.checks.registry import FAMILY_OF
 from repro_loader.engine.modules import load_named
+from repro_loader.engine.runner import Progress
 from repro_loader.errors import UsageError
 from repro_loader.investigation.checking import investigate, investigate_disjoint
-from repro_loader.investigation.gathering import Progress
 from repro_loader.report.model import Report
-from repro_loader.scenario.names import FAMILY_OF
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.script import Script
 from repro_loader.scenario.token import Replay
@@ -26,7 +26,7 @@ def replay(token: str, targets: Sequence[Any] = (), progress: Progress | None = 
         if isinstance(name, str) and name.startswith("<"):
             raise UsageError(f"{name} cannot be found by name; rerun its test with seed {saved.scenarios[0].seed}")
     loaded = {option: name if option == "setup" else load_named(name) for option, name in named.items()}
-    options = Options.parse({**saved.options, **loaded})
+    options = Options.parse({**saved.options, **loaded, "require": None})  # These few runs cannot pass every check.
     if len(targets) == 2:
         return investigate_disjoint(targets[0], targets[1], options)
     # The token's ranks were part of a matrix, so they are meant even where they alone look like a single-GPU pipeline.

@@ -6,13 +6,14 @@ import dataclasses
 import time
 from pathlib import Path
 
-from repro_loader.checks.statements import Note
+from repro_loader.checks.check import Note, Unchecked
+from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.registry import FINDINGS, checks_of
+from repro_loader.engine.runner import Progress
 from repro_loader.errors import UsageError
-from repro_loader.investigation.checking import investigate
-from repro_loader.investigation.gathering import Progress, gather
-from repro_loader.investigation.reporting import make_report
+from repro_loader.investigation.checking import examine, investigate
+from repro_loader.investigation.reporting import OUTPUT_NOTE, make_report
 from repro_loader.report.model import Check, Report
-from repro_loader.scenario.names import FAMILY_OF
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.platform import START_METHODS
 from repro_loader.scenario.script import Script
@@ -27,7 +28,8 @@ def investigate_script(script: Script, options: Options, progress: Progress | No
     step = options.replicas if isinstance(options.replicas, int) else 2
     counts = sorted(options.ranks or (step, 2 * step))[:2]
     listing = options.scenario(start=(options.start or START_METHODS)[0])
-    evidence, statements = gather(script, options, ["failures"], [listing.but(ranks=n) for n in counts], progress)
+    evidence = Evidence(options)
+    statements = examine(script, evidence, checks_of([]), [listing.but(ranks=n) for n in counts], progress)
     stops = evidence.events(ScriptStopped)
     statements += [Note(f"The script failed once its loaders were cut short: {stop.error}") for _, stop in stops]
     users: dict[str, set[int]] = {}
@@ -35,18 +37,15 @@ def investigate_script(script: Script, options: Options, progress: Progress | No
         users.setdefault(event.use, set()).add(event.rank)
     if evidence.completed and not users:
         statements.append(Note("The script iterated no DataLoader."))
-    overall = make_report([str(script)], options, statements, list(FAMILY_OF), evidence.traces, 0)
+    # Only the runs that watch a loader can pass a check or meet a requirement.
+    statements += [Unchecked(name, "no loader was checked") for name in FINDINGS]
+    overall = make_report([str(script)], options, statements, list(FINDINGS), evidence.traces, began)
     reports = {}
-    for use, ranks in users.items() if overall.ok else ():
+    for use, ranks in users.items() if all(each.severity != "error" for each in overall.findings) else ():
         alone = len(ranks) < evidence.plain[-1].scenario.ranks
-        narrowed = dataclasses.replace(options, ranks=(1,), replicas=1) if alone else options
+        narrowed = dataclasses.replace(options, ranks=(1,), replicas=1, nodes=None) if alone else options
         label = _label(use) + (", which not all ranks use" if alone else "")
         reports[label] = investigate(dataclasses.replace(script, use=use), narrowed, progress=progress)
-    if not reports:
-        overall.checks = [
-            check if check.status == "failed" else Check(check.name, "not-checked", "no loader was checked")
-            for check in overall.checks
-        ]
     return dataclasses.replace(_merged(overall, reports), target=script.path, seconds=time.monotonic() - began)
 
 
@@ -60,7 +59,13 @@ def _label(use: str) -> str:
 def _merged(overall: Report, reports: dict[str, Report]) -> Report:
     if not reports:
         return overall
-    merged = dataclasses.replace(overall, checks=[])
+    merged = dataclasses.replace(
+        overall,
+        checks=[],
+        notes=[note for note in overall.notes if not note.startswith(OUTPUT_NOTE)],
+        unmet=list(dict.fromkeys(name for report in reports.values() for name in report.unmet)),
+        _ranks_checked=any(report._ranks_checked for report in reports.values()),
+    )
     for number, (label, report) in enumerate(reports.items(), 1):
         merged.notes.append(f"Loader {number} is {label}.")
         for name in ("findings", "allowed"):

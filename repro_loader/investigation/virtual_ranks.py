@@ -1,43 +1,64 @@
-"""Run and judge scenarios on virtual ranks."""
+"""Runs on virtual ranks, and their plan."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from repro_loader.checks import virtual_ranks
-from repro_loader.checks.statements import Fact, Statement
+from repro_loader.checks.evidence import Evidence
 from repro_loader.engine.runner import Runner
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import Definition, Event, Finished, IdCounts, NeedsRealRanks, VirtualFailure
+from repro_loader.trace.events import Definition, Event, Finished, NeedsRealRanks, NextScenario
 from repro_loader.trace.trace import Trace
 
-
-def run_virtually(target: Any, options: Options, scenarios: Sequence[Scenario]) -> list[Trace] | str:
-    """Return a trace for each scenario, or the reason why the target needs real ranks."""
-    scenarios = [scenario.but(virtual=True) for scenario in scenarios]
-    with Runner(target, options, scenarios) as runner:
-        (whole,) = runner.run([Scenario(fuzzing=scenarios[0].fuzzing)])
-    if not whole.completed or whole.of(NeedsRealRanks):
-        return next((event.reason for event in whole.of(NeedsRealRanks)), "it did not run to its end there")
-    events: list[list[Event]] = [[*whole.of(Definition)] for _ in scenarios]
-    for tally in whole.of(IdCounts):
-        events[tally.example] += [tally, Finished()]
-    for failure in whole.of(VirtualFailure):
-        events[failure.example].append(failure)
-    return [Trace(each, own, whole.seconds / len(scenarios)) for each, own in zip(scenarios, events, strict=True)]
+NAMES = ("crash", "hang", "shard-overlap", "missing-samples", "uneven-ranks", "wrong-length")
+_BASELINE_RANKS = (1, 2, 3, 4)
 
 
-def judge_virtually(target: Any, options: Options, traces: list[Trace]) -> list[list[Statement]]:
-    """Return each trace's statements. As on real ranks, a fault that per-rank seeding removes is softened."""
-    judged = [list(virtual_ranks.judge(trace, options)) for trace in traces]
-    faults = [[each for each in statements if isinstance(each, Fact)] for statements in judged]
-    doubtful = [facts for facts in faults if facts and facts[0].runs[0].scenario.ranks > 1 and not options.seeding]
-    twins = [facts[0].runs[0].scenario.but(seeding="per-rank") for facts in doubtful]
-    if twins and not isinstance(reruns := run_virtually(target, options, twins), str):
-        for facts, rerun in zip(doubtful, reruns, strict=True):
-            remaining = {each.name for each in virtual_ranks.judge(rerun, options) if isinstance(each, Fact)}
-            for fact in (fact for fact in facts if fact.name not in remaining and rerun.completed):
-                fact.circumstance = fact.circumstance or "needs-per-rank-seeding"
-    return judged
+class NotVirtual(Exception):
+    """The target needs real ranks, and the message says why."""
+
+
+class VirtualRuns:
+    """One process goes through all the scenarios that are asked for at once. Their traces are kept for later askers."""
+
+    hung = False
+
+    def __init__(self, target: Any, options: Options) -> None:
+        self._target, self._options = target, options
+        self._traces: dict[Scenario, Trace] = {}
+
+    def run(self, scenarios: Iterable[Scenario]) -> list[Trace]:
+        scenarios = [scenario for scenario in scenarios if not scenario.experiment]
+        if todo := [scenario for scenario in dict.fromkeys(scenarios) if scenario not in self._traces]:
+            self._traces.update(zip(todo, self._run(todo), strict=True))
+        return [self._traces[scenario] for scenario in scenarios]
+
+    def _run(self, scenarios: list[Scenario]) -> list[Trace]:
+        with Runner(self._target, self._options, virtual=scenarios) as runner:
+            (whole,) = runner.run([Scenario(fuzzing=scenarios[0].fuzzing)])
+        if not whole.of(Finished) or whole.of(NeedsRealRanks):
+            raise NotVirtual(
+                next((each.reason for each in whole.of(NeedsRealRanks)), "it did not run to its end there")
+            )
+        events: list[list[Event]] = []
+        for event in whole.events:
+            if isinstance(event, NextScenario):
+                events.append([*whole.of(Definition), Finished()])
+            elif events:
+                events[-1].append(event)
+        return [Trace(each, own, whole.seconds / len(scenarios)) for each, own in zip(scenarios, events, strict=True)]
+
+
+def baseline_for(scenario: Scenario, ranks: int = 1) -> Scenario:
+    return scenario if ranks >= scenario.ranks else scenario.but(ranks=ranks, control=True)
+
+
+def with_a_baseline(scenarios: Sequence[Scenario], evidence: Evidence) -> Iterator[list[Scenario]]:
+    """Plan the scenarios beside the one with the fewest ranks that the target accepts."""
+    smallest = min(scenarios, key=lambda scenario: scenario.ranks)
+    for ranks in _BASELINE_RANKS:
+        yield [baseline := baseline_for(smallest, ranks), *scenarios]
+        if evidence.find(baseline):
+            return

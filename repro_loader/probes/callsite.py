@@ -13,7 +13,7 @@ from typing import Any, Literal
 Origin = Literal["harness", "python", "torch", "library", "user"]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_HARNESS = tuple(os.path.join(_PACKAGE, name, "") for name in ("engine", "probes", "scenario", "trace"))
+_HARNESS = tuple(os.path.join(_PACKAGE, name, "") for name in ("discovery", "engine", "probes", "scenario", "trace"))
 _STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
 
 

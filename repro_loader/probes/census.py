@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import re
 import threading
 import time
 from collections import Counter
@@ -16,15 +17,16 @@ from typing import Any
 import psutil
 
 from repro_loader.probes.context import emit, here
+from repro_loader.probes.hooks import Probe
 from repro_loader.probes.patching import Patches
 from repro_loader.probes.torch_private import forget_ended_workers
+from repro_loader.scenario.limits import CENSUSES
+from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.events import Census
 
 SHARED_MEMORY = Path("/dev/shm")
 SEGMENTS = "segments"  # the file that lists the shared memory that a run has made
 _SETTLE_SECONDS = 0.2
-
-_previous: dict[int, dict[str, int]] = {}
 
 
 def live_segments(folder: Path) -> list[Path]:
@@ -43,7 +45,7 @@ def _descriptors() -> list[str]:
         with suppress(FileNotFoundError):
             targets[os.readlink(f"/proc/self/fd/{number}")] += 1
     targets.subtract([target for target in targets if os.path.isfile(target)])
-    return [target for target, count in targets.most_common()[::-1] for _ in range(count)]
+    return [re.sub(r":\[\d+\]", "", target) for target in targets.elements()]  # Pipes and sockets have numbers.
 
 
 def _holdings() -> dict[str, list[str]]:
@@ -54,25 +56,60 @@ def _holdings() -> dict[str, list[str]]:
                 children.append(child.name())
     return {
         "descriptors": _descriptors(),
-        "threads": [thread.name for thread in threading.enumerate()],
+        "threads": [re.sub(r"[-_]\d+", "", thread.name) for thread in threading.enumerate()],
         "processes": children,
-        "shared memory segments": [path.name for path in live_segments(here.folder)] if here.in_rank else [],
+        "shared memory segments": ["SharedMemory" for _ in live_segments(here.folder)] if here.in_rank else [],
     }
 
 
-def take_census(moment: str) -> None:
-    forget_ended_workers()
-    gc.collect()
-    deadline, before = time.monotonic() + _SETTLE_SECONDS, _previous.get(os.getpid(), {})
-    while True:
-        held = _holdings()
-        counts = {kind: len(items) for kind, items in held.items()}
-        # Threads and processes that were told to stop need a moment to do so.
-        if all(count <= before.get(kind, count) for kind, count in counts.items()) or time.monotonic() > deadline:
-            break
-        time.sleep(0.02)
-    _previous[os.getpid()] = counts
-    emit(Census(moment, counts, {kind: items[-1] for kind, items in held.items() if items}))
+def builds_for(scenario: Scenario) -> int:
+    """Return how often a rank builds the pipeline. What outlives just one may be a global pool."""
+    if scenario.experiment == "rebuilds":
+        return scenario.epochs
+    return CENSUSES if scenario.experiment == "leaks" and scenario.epochs <= CENSUSES else 1
+
+
+class CensusProbe(Probe):
+    """It counts after each of the last few epochs, and after each of the last few pipelines."""
+
+    name = "census"
+    experiments = ("leaks", "rebuilds")
+
+    def __init__(self) -> None:
+        self._epochs, self._builds = here.scenario.epochs, builds_for(here.scenario)
+        self._passes = self._discarded = 0
+        self._previous: dict[str, int] = {}
+
+    def process_begins(self, number: int, of_loader: bool) -> None:
+        self._passes, self._previous = 0, {}
+
+    def reader_begins(self, dataset: Any) -> None:
+        self._passes += 1
+        if not here.in_rank and not here.muted and self._passes > self._epochs - CENSUSES:
+            self._count("epoch")
+
+    def epoch_ends(self, truncated: bool) -> None:
+        if not here.muted and here.epoch >= self._epochs - CENSUSES:
+            self._count("epoch")
+
+    def pipeline_discarded(self) -> None:
+        self._discarded += 1
+        if self._discarded > self._builds - CENSUSES >= 0:
+            self._count("discarded")
+
+    def _count(self, moment: str) -> None:
+        forget_ended_workers()
+        gc.collect()
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while True:
+            held = _holdings()
+            # Threads and processes that were told to stop need a moment to do so.
+            is_settled = all(len(items) <= self._previous.get(kind, len(items)) for kind, items in held.items())
+            if is_settled or time.monotonic() > deadline:
+                break
+            time.sleep(0.02)
+        self._previous = {kind: len(items) for kind, items in held.items()}
+        emit(Census(moment, {kind: dict(Counter(items)) for kind, items in held.items()}))
 
 
 def _create(original: Any, segment: Any, name: Any = None, create: bool = False, *args: Any, **kwargs: Any) -> None:

@@ -15,26 +15,26 @@ from typing import NoReturn
 from repro_loader.probes.torch_private import worker_place
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.events import Event
-from repro_loader.trace.files import INTACT, encode, event_file
+from repro_loader.trace.fields import WHOLE, Scope
+from repro_loader.trace.files import HEARTBEAT, INTACT, encode, event_file
 
 _HEARTBEAT_SECONDS = 0.1
 
 
 @dataclass
 class Context:
-    folder: Path = Path()
+    folder: Path = Path()  # for events
+    meeting: Path = Path()  # for what all ranks share; another folder only where two servers have made them
     scenario: Scenario = field(default_factory=Scenario)
-    ignore: tuple[str, ...] = ()
+    scope: Scope = WHOLE
     sections: tuple[str, ...] = ()
     devices: str = ""  # "real", "simulated", or "" where there are none
     rank: int = 0
     rank_pid: int = 0  # 0 in the leader, before there are ranks
-    keyed: bool = False  # the consumer takes ids from the batches
     supervised: bool = True  # the process is ours, not that of a job that we attached to
     epoch: int = 0
     iterating: bool = False  # the pipeline is built and its first epoch has begun
     skimming: bool = False  # the rank, or this worker, is past the batches that are recorded in detail
-    indexed: bool = False  # the rank lists the indices that its loader requests
     own_loop: bool = False
     plain_loader: bool = False  # nothing lies between the DataLoader and the harness
     watching: bool = True  # False while a script starts a loader other than the one that is checked
@@ -95,7 +95,7 @@ class _Journal:
     def heartbeat(self) -> None:
         if (now := time.monotonic()) - self._beat > _HEARTBEAT_SECONDS:
             self._beat = now
-            self.write(b"\n")
+            self.write(HEARTBEAT)
 
 
 _journal = _Journal()

@@ -6,9 +6,11 @@ import itertools
 import time
 import zlib
 from collections.abc import Iterable
+from typing import Any
 
 from repro_loader.probes.context import emit, here
-from repro_loader.probes.torch_private import worker_place
+from repro_loader.probes.hooks import Probe
+from repro_loader.probes.torch_private import Fetcher, worker_place
 from repro_loader.trace.events import Delay
 
 # The others may never come: they can have no work, or be waiting for the one that is held back.
@@ -31,7 +33,7 @@ def pause(point: str, seconds: float, until: Iterable[str] = ()) -> None:
     """Wait for the markers in `until`, then for `seconds` more."""
     began, deadline = time.monotonic_ns(), time.monotonic() + _PATIENCE
     for marker in until:
-        while not (here.folder / marker).exists() and time.monotonic() < deadline:
+        while not (here.meeting / marker).exists() and time.monotonic() < deadline:
             time.sleep(0.001)
     time.sleep(seconds)
     emit(Delay(point, began))
@@ -50,43 +52,46 @@ def _marker(stage: str, rank: int, worker: int | None) -> str:
 
 def _mark(stage: str) -> None:
     if _kind():
-        (here.folder / _marker(stage, here.rank, worker_place()[0])).touch()
+        (here.meeting / _marker(stage, here.rank, worker_place()[0])).touch()
 
 
-def process_started(number: int, of_loader: bool) -> None:
-    """In a rank's `number`th child. The workers of a pool of the user's own can be held back only here."""
-    jitter("worker start")
-    if _kind() == "stall-worker" and not of_loader and number % max(1, here.scenario.workers) == _variant():
-        pause("worker start", 5 * _HEAD_START)
+class DelayProbe(Probe):
+    name = "delays"
 
+    def process_begins(self, number: int, of_loader: bool) -> None:
+        jitter("worker start")
+        # The workers of a pool of the user's own can be held back only here.
+        if _kind() == "stall-worker" and not of_loader and number % max(1, here.scenario.workers) == _variant():
+            pause("worker start", 5 * _HEAD_START)
 
-def reader_ready() -> None:
-    _mark("ready")
+    def reader_begins(self, dataset: Any) -> None:
+        _mark("ready")
 
+    def before_fetch(self, fetcher: Fetcher, indices: Any, number: int) -> None:
+        worker, workers = worker_place()
+        team: list[int | None] = [*range(workers)] or [None]
+        if number == 0 and _kind() in ("jitter", "stall-worker"):
+            # Start together; otherwise the first reader can be done before the last is born, and nothing races.
+            pause(
+                "start line", 0, [_marker("ready", rank, each) for rank in range(here.scenario.ranks) for each in team]
+            )
+            if _kind() == "stall-worker" and workers > 1 and worker == _variant() % workers:
+                pause("stall", _HEAD_START, [_marker("fetched", here.rank, each) for each in team if each != worker])
+        jitter("fetch")
 
-def before_fetch(number: int) -> None:
-    worker, workers = worker_place()
-    team: list[int | None] = [*range(workers)] or [None]
-    if number == 0 and _kind() in ("jitter", "stall-worker"):
-        # Start together; otherwise the first reader can be done before the last is born, and nothing races.
-        pause("start line", 0, [_marker("ready", rank, each) for rank in range(here.scenario.ranks) for each in team])
-        if _kind() == "stall-worker" and workers > 1 and worker == _variant() % workers:
-            pause("stall", _HEAD_START, [_marker("fetched", here.rank, each) for each in team if each != worker])
-    jitter("fetch")
+    def before_collate(self) -> None:
+        jitter("collate")
 
+    def after_fetch(self, number: int) -> None:
+        if number == 0:
+            _mark("fetched")
 
-def after_fetch(number: int) -> None:
-    if number == 0:
-        _mark("fetched")
+    def epoch_begins(self) -> None:
+        ranks = here.scenario.ranks
+        if _kind() == "stall-rank" and here.rank == (_variant() + here.epoch) % ranks:
+            pause("stall", _HEAD_START, [_marker("consumed", rank, None) for rank in range(ranks) if rank != here.rank])
 
-
-def before_epoch() -> None:
-    ranks = here.scenario.ranks
-    if _kind() == "stall-rank" and here.rank == (_variant() + here.epoch) % ranks:
-        pause("stall", _HEAD_START, [_marker("consumed", rank, None) for rank in range(ranks) if rank != here.rank])
-
-
-def after_batch(number: int) -> None:
-    if number == 0:
-        _mark("consumed")
-    jitter("consumer")
+    def batch_received(self, number: int) -> None:
+        if number == 0:
+            _mark("consumed")
+        jitter("consumer")

@@ -12,18 +12,27 @@ import torch
 from repro_loader.probes import simulation
 from repro_loader.probes.callsite import user_site
 from repro_loader.probes.context import emit_once, here
+from repro_loader.probes.hooks import Probe
 from repro_loader.probes.patching import Patches
 from repro_loader.probes.torch_private import worker_place
-from repro_loader.trace.events import DeviceUse, PinnedBatch
-from repro_loader.trace.fields import leaves
+from repro_loader.trace.events import DeviceUse, Loader, NoSuchDevice, PinnedBatch
+from repro_loader.trace.fields import Scope, leaves
 
 PINS = "pins memory"
 
 
-def note_pinned_batch(batch: Any) -> None:
+class PinningProbe(Probe):
+    name = "pinning"
+
+    def batch_leaves(self, loader: Loader, batch: Any) -> None:
+        if loader.pins and here.devices:
+            _note_pinned_batch(batch)
+
+
+def _note_pinned_batch(batch: Any) -> None:
     unpinned = [
         path
-        for path, leaf in leaves(batch)
+        for path, leaf in leaves(batch, Scope(version=1))  # torch pins no attribute of a container or a tensor
         if isinstance(leaf, torch.Tensor)
         and leaf.device.type == "cpu"
         and leaf.layout == torch.strided
@@ -39,11 +48,21 @@ def watching_devices() -> Iterator[None]:
     visible_at_start = os.environ.get("CUDA_VISIBLE_DEVICES")
     current_device = torch.cuda.current_device
 
+    def note_if_absent(index: int | None) -> None:
+        if index is not None and index >= (count := torch.cuda.device_count()):
+            emit_once(NoSuchDevice(index, count, user_site()))
+
+    def select(original: Any, device: Any) -> Any:
+        if worker_place()[0] is None:
+            note_if_absent(simulation.cuda_index(device))
+        return in_workers(original, device)
+
     def note(action: str, index: int = -1) -> None:
         if worker_place()[0] is not None:  # asking for the current device would itself fail in a forked worker
             emit_once(DeviceUse(action, -1, user_site()))
             return
         index = current_device() if index < 0 else index
+        note_if_absent(index)
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         if visible and visible != visible_at_start:
             names = [name.strip() for name in visible.split(",")]
@@ -83,7 +102,7 @@ def watching_devices() -> Iterator[None]:
         patches.wrap(torch.cuda, "synchronize", always("synchronizes", 0))
         if here.devices == "simulated":  # the real class is also called to wrap streams that exist already
             patches.wrap_class(torch.cuda, "Stream", always("makes a stream", 0))
-        patches.wrap(torch.cuda, "set_device", in_workers)
+        patches.wrap(torch.cuda, "set_device", select)
         patches.wrap(torch.cuda, "current_device", in_workers)
         for name in simulation.FACTORIES:
             patches.wrap(torch, name, create)

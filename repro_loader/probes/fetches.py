@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import Subset
 
-from repro_loader.probes import delays, handles, memory, reread
-from repro_loader.probes.census import take_census
+from repro_loader.errors import UsageError
+from repro_loader.probes import hooks
 from repro_loader.probes.context import emit, emit_once, heartbeat, here
 from repro_loader.probes.generators import watch
-from repro_loader.probes.indices import Resolver
+from repro_loader.probes.indices import Resolver, is_several
 from repro_loader.probes.patching import Patches
 from repro_loader.probes.torch_private import Fetcher, hook_fetchers
 from repro_loader.scenario.profiles import DETAILED_SAMPLES
+from repro_loader.trace.cutting import cut_into_rows
 from repro_loader.trace.digest import Description, describe
-from repro_loader.trace.events import Draw, Fetch, Overwritten, RankDraws, Sample, Sweep
-from repro_loader.trace.packing import number_for, packed
+from repro_loader.trace.events import Draw, Fetch, Overwritten, RankDraws
+from repro_loader.trace.rows import INDEX, Rows, column_of
 
 # Each reader keeps readable values for this many samples an epoch, and digests them again before collation.
 _CLOSELY_WATCHED = 64
 
 _thread = threading.local()
-_readers = itertools.count(1)
 
 
 def note_rank_draws() -> None:
@@ -37,10 +36,19 @@ def note_rank_draws() -> None:
 
 def note_overwrite(what: str, value: Any, before: Description) -> None:
     """Record the first field of `value` that is no longer as it was described."""
-    now = describe(value, here.ignore).fields
+    now = describe(value, here.scope).fields
     if changed := [path for path, digest in before.fields.items() if now.get(path, digest) != digest]:
-        after = describe(value, here.ignore, show=True).shown
+        after = describe(value, here.scope, show=True).shown
         emit_once(Overwritten(what, changed[0], before.shown.get(changed[0], "?"), after.get(changed[0], "?")))
+
+
+def rows_of_batch(batch: Any, shown_rows: int = 0) -> Rows | None:
+    try:
+        return cut_into_rows(batch, here.scope, shown_rows)
+    except UsageError:
+        raise
+    except Exception:  # A batch that defies cutting is taken whole, and the identity says what that costs.
+        return None
 
 
 def _loads_one_by_one(dataset: Any) -> bool:
@@ -66,7 +74,7 @@ class _Source:
         return sample
 
     def keep(self, sample: Any) -> None:
-        self.loaded.append((sample, describe(sample, here.ignore, show=len(self.loaded) < self._closely_watched)))
+        self.loaded.append((sample, describe(sample, here.scope, show=len(self.loaded) < self._closely_watched)))
         heartbeat()
 
     def __next__(self) -> Any:
@@ -93,40 +101,38 @@ class _Reader:
     def __init__(self, fetcher: Fetcher) -> None:
         self._resolver = Resolver(fetcher.dataset) if fetcher.stream is None else None
         self._opening_draws = watch.look()  # made by a stream's `__iter__`
-        self._fetches = self._samples = self._volume = 0
-        self._number = next(_readers)
-        # Where the rank can list the ids, the readers need not.
-        self._sweeps = here.scenario.sweep and here.scenario.skim and not (here.keyed or here.indexed)
+        self._fetches = self._samples = 0
 
     def __call__(self, fetcher: Fetcher, indices: Any) -> Any:
         number, self._fetches = self._fetches, self._fetches + 1
-        if self._is_past_the_detail(number):
-            return self._skim(fetcher, indices, number)
-        note_rank_draws()
-        delays.before_fetch(number)
-        source = _Source(_CLOSELY_WATCHED - self._samples)
+        detailed = not self._is_past_the_detail(number)
+        source, made = _Source(_CLOSELY_WATCHED - self._samples if detailed else 0), []
 
         def collate(samples: Any) -> Any:
             for sample, described in source.loaded[:-1]:
                 if described.shown:
                     note_overwrite("sample", sample, described)
-            delays.jitter("collate")
+            made.append(self._rows(fetcher, indices, samples, source, detailed))
+            if detailed:
+                hooks.call(lambda probe: probe.before_collate())
             return fetcher.collate(samples)
 
-        began, _thread.fetching = time.monotonic_ns(), True
+        _thread.fetching = True
         try:
-            reread.check_fetch(fetcher, indices)
-            with handles.watching_reads(number):
-                batch = fetcher.fetch(indices, source, collate)
+            if detailed:
+                note_rank_draws()
+                hooks.call(lambda probe: probe.before_fetch(fetcher, indices, number))
+            began = time.monotonic_ns()
+            batch = fetcher.fetch(indices, source if detailed else None, collate)
         finally:
             _thread.fetching = False
-            delays.after_fetch(number)
-        draws, self._opening_draws = [*self._opening_draws, *source.draws, *watch.look()], []
-        described = describe(batch, here.ignore)
-        emit(Fetch(described.digest, samples := self._identify(fetcher, indices, source), number, began, draws))
-        self._sweep(indices, (described for _, described in source.loaded))
-        self._samples, self._volume = self._samples + len(samples), described.volume
-        memory.note_private_memory(number, self._volume)
+            if detailed:
+                hooks.call(lambda probe: probe.after_fetch(number))
+        draws, self._opening_draws = [*self._opening_draws, *source.draws, *(watch.look() if detailed else ())], []
+        described = describe(batch, here.scope)
+        emit(Fetch(described.digest, Rows.joined(made), number, began, draws, detailed))
+        self._samples += sum(rows.count for rows in made)
+        hooks.call(lambda probe: probe.batch_made(number, described.volume))
         return batch
 
     def _is_past_the_detail(self, number: int) -> bool:
@@ -140,40 +146,24 @@ class _Reader:
         here.skimming = here.skimming if here.in_rank else past
         return past
 
-    def _skim(self, fetcher: Fetcher, indices: Any, number: int) -> Any:
-        def collate(samples: Any) -> Any:
-            each = samples if fetcher.batched and isinstance(samples, list) else [samples]
-            self._sweep(indices, (describe(sample, here.ignore) for sample in each))
-            return fetcher.collate(samples)
-
-        _thread.fetching = True
-        try:
-            batch = fetcher.fetch(indices, None, collate)
-        finally:
-            _thread.fetching = False
-        heartbeat()
-        memory.note_private_memory(number, self._volume)
-        return batch
-
-    def _sweep(self, indices: Any, contents: Iterable[Description]) -> None:
-        if not self._sweeps:
-            return
-        positions = self._resolver.all_positions(indices) if self._resolver else None
-        if positions is None:
-            emit(Sweep("content", packed(number_for(each.digest) for each in contents), self._number))
-        else:
-            emit(Sweep("index", packed(positions), self._number))
-
-    def _identify(self, fetcher: Fetcher, indices: Any, source: _Source) -> list[Sample]:
-        contents = [(described.fields, described.shown) for _, described in source.loaded]
-        if self._resolver is None:
-            return [Sample(None, *content) for content in contents]
-        positions = (
-            list(map(self._resolver.position, indices)) if fetcher.batched else self._resolver.positions(indices)
-        )
-        if len(positions) != len(contents):  # the dataset made the whole batch at once
-            contents = [({}, {})] * len(positions)
-        return [Sample(position, *content) for position, content in zip(positions, contents, strict=True)]
+    def _rows(self, fetcher: Fetcher, indices: Any, samples: Any, source: _Source, detailed: bool) -> Rows:
+        """Return a row for each sample that is about to be collated."""
+        positions = None
+        if self._resolver:
+            positions = self._resolver.all_positions(list(indices) if fetcher.batched else indices)
+        is_one_by_one = isinstance(samples, list) if fetcher.batched else not (self._resolver and is_several(indices))
+        if is_one_by_one:
+            each = samples if fetcher.batched else [samples]
+            loaded = [described for _, described in source.loaded] or [describe(sample, here.scope) for sample in each]
+            rows = Rows.of(
+                [one.fields for one in loaded], [one.shown or one.short_texts for one in loaded] if detailed else ()
+            )
+        else:  # The dataset made the whole batch at once.
+            rows = rows_of_batch(samples, max(0, _CLOSELY_WATCHED - self._samples)) or Rows(1)
+        if positions is not None:
+            rows = rows if rows.count == len(positions) else Rows(len(positions))
+            rows.columns[INDEX] = column_of(positions)
+        return rows
 
 
 def is_fetching() -> bool:
@@ -185,15 +175,12 @@ def _before_reading(dataset: Any, collate: Any) -> bool:
         return False
     if here.in_rank:
         note_rank_draws()
-        reread.check_stream(dataset)
     else:
         if here.scenario.start != "fork":
             watch.discover({"dataset": dataset, "collate_fn": collate})
         here.iterating = True  # its loader may have been started inside `build`
         watch.begin_epoch()
-        if here.scenario.experiment == "leaks":
-            take_census("epoch")
-    delays.reader_ready()
+    hooks.call(lambda probe: probe.reader_begins(dataset))
     return True
 
 

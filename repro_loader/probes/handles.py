@@ -8,15 +8,18 @@ import socket
 import stat
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from repro_loader.probes import locks
 from repro_loader.probes.context import emit_once, here
+from repro_loader.probes.hooks import Probe
 from repro_loader.probes.reach import reachable
+from repro_loader.probes.torch_private import Fetcher, start_method
 from repro_loader.trace.events import HandleUse
 from repro_loader.trace.fields import is_a
 
@@ -40,9 +43,6 @@ class _Handle:
             return os.lseek(self.descriptor, 0, os.SEEK_CUR)
         except OSError:  # the worker closed it
             return None
-
-
-_inherited: list[_Handle] = []
 
 
 def _is_data_file(descriptor: int) -> bool:
@@ -75,35 +75,41 @@ def _as_handle(path: str, value: Any) -> _Handle | None:
     return None
 
 
-def before_workers_start(sent: Mapping[str, Any], start: str) -> None:
-    found = (_as_handle(path, value) for path, value in reachable(sent)) if start == "fork" else ()
-    _inherited[:] = filter(None, found)
+class HandleProbe(Probe):
+    """Calls show a read that ends at the offset where it began, and offsets show a read made from C."""
 
+    name = "handles"
 
-@contextmanager
-def watching_reads(fetch_number: int) -> Iterator[None]:
-    if not _inherited or here.in_rank or fetch_number >= _WATCHED_FETCHES or sys.getprofile():
-        yield
-        return
-    used: list[_Handle] = []
-    in_turns: list[bool] = []
+    def __init__(self) -> None:
+        self._inherited: list[_Handle] = []
+        self._offsets: list[int | None] | None = None  # while a fetch is watched
+        self._used: list[_Handle] = []
+        self._takes_turns = False
 
-    def on_call(frame: FrameType, event: str, function: Any) -> None:
+    def pass_begins(self, loader: DataLoader[Any], sent: Mapping[str, Any]) -> None:
+        if loader.num_workers:
+            found = reachable(sent) if start_method(loader) == "fork" else ()
+            self._inherited = [handle for path, value in found if (handle := _as_handle(path, value))]
+
+    def before_fetch(self, fetcher: Fetcher, indices: Any, number: int) -> None:
+        if self._inherited and not here.in_rank and number < _WATCHED_FETCHES and not sys.getprofile():
+            self._offsets, self._used, self._takes_turns = [handle.offset() for handle in self._inherited], [], False
+            sys.setprofile(self._on_call)
+
+    def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call" and function.__name__.startswith(_MOVES) and function.__self__ is not None:
             # Readers that take turns may share an offset, as long as no buffer remembers it.
-            locked = any(not lock.identity.startswith("thread:") for lock in locks.held())
+            locked = any(not lock.identity.startswith(locks.OF_ONE_PROCESS) for lock in locks.held())
             if locked and not isinstance(function.__self__, (io.BufferedIOBase, io.TextIOBase)):
-                in_turns.append(True)
+                self._takes_turns = True
             else:
-                used.extend(handle for handle in _inherited if handle.target() is function.__self__)
+                self._used += [handle for handle in self._inherited if handle.target() is function.__self__]
 
-    # Calls show a read that ends at the offset where it began; offsets show a read made from C.
-    offsets = [handle.offset() for handle in _inherited]
-    sys.setprofile(on_call)
-    try:
-        yield
-    finally:
+    def after_fetch(self, number: int) -> None:
+        if self._offsets is None:
+            return
         sys.setprofile(None)
-        moved = [handle for handle, old in zip(_inherited, offsets, strict=True) if handle.offset() not in (old, None)]
-        for handle in (used or moved * (not in_turns))[:1]:
+        offsets, self._offsets = zip(self._inherited, self._offsets, strict=True), None
+        moved = [handle for handle, old in offsets if handle.offset() not in (old, None) and not self._takes_turns]
+        for handle in (self._used or moved)[:1]:
             emit_once(HandleUse(handle.path, handle.description))

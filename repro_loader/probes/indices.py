@@ -68,5 +68,8 @@ class Resolver:
 
     def positions(self, indices: Any) -> list[int | None]:
         """Resolve one index, or a batch of them."""
-        several = isinstance(indices, (list, range)) or getattr(indices, "ndim", 0) == 1
-        return [self.position(index) for index in indices] if several else [self.position(indices)]
+        return [self.position(index) for index in indices] if is_several(indices) else [self.position(indices)]
+
+
+def is_several(indices: Any) -> bool:
+    return isinstance(indices, (list, range)) or getattr(indices, "ndim", 0) == 1

@@ -15,23 +15,41 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
-from repro_loader.probes import delays, memory, torch_private
-from repro_loader.probes.census import watching_segments
+from repro_loader.probes import hooks, torch_private
+from repro_loader.probes.census import CensusProbe, watching_segments
 from repro_loader.probes.context import Context, emit_once, here, open_to_append, recording, write_or_exit
-from repro_loader.probes.devices import watching_devices
+from repro_loader.probes.delays import DelayProbe
+from repro_loader.probes.devices import PinningProbe, watching_devices
 from repro_loader.probes.fetches import watching_fetches
-from repro_loader.probes.listings import reversing_listings
+from repro_loader.probes.handles import HandleProbe
+from repro_loader.probes.listings import ListingProbe
 from repro_loader.probes.loaders import watching_loaders
 from repro_loader.probes.locks import watching_locks
+from repro_loader.probes.memory import MemoryProbe
 from repro_loader.probes.patching import Patches
+from repro_loader.probes.pickling import PickleProbe
+from repro_loader.probes.reread import RereadProbe
 from repro_loader.probes.sections import marking_named_sections, watching_sections
 from repro_loader.probes.seeding import watching_seeds
 from repro_loader.probes.side_effects import watching_side_effects
 from repro_loader.probes.simulation import simulating_devices
+from repro_loader.probes.sources import SourceProbe
 from repro_loader.trace.events import Unobservable
 
 STACK_SIGNAL = getattr(signal, "SIGUSR2", None)
 STACKS = "stacks-"  # followed by a pid; the file's first line says whose it is
+
+_PROBES = (
+    DelayProbe,
+    RereadProbe,
+    HandleProbe,
+    MemoryProbe,
+    CensusProbe,
+    PickleProbe,
+    PinningProbe,
+    ListingProbe,
+    SourceProbe,
+)
 
 # A run's processes are thrown away with it, so their probes stay on.
 active = ExitStack()
@@ -42,15 +60,18 @@ def install(context: Context) -> None:
     active.enter_context(recording(context))
     # The worker count is the harness's choice, and so is the lack of a device.
     warnings.filterwarnings("ignore", "This DataLoader will create|'pin_memory' argument is set as true")
-    probes = [watching_side_effects(), watching_seeds(), watching_locks(), watching_sections(), watching_segments()]
+    recorders = [watching_side_effects(), watching_seeds(), watching_locks(), watching_sections(), watching_segments()]
     if hook := torch_private.missing_hook():
         emit_once(Unobservable(f"this version of torch has no {hook}"))
     else:
-        probes += [watching_loaders(), watching_fetches()]
-    if here.scenario.experiment == "listings":
-        probes.append(reversing_listings())
-    for probe in probes:
-        active.enter_context(probe)
+        recorders += [watching_loaders(), watching_fetches()]
+    for recorder in recorders:
+        active.enter_context(recorder)
+    hooks.switched_on[:] = [
+        kind() for kind in _PROBES if not kind.experiments or here.scenario.experiment in kind.experiments
+    ]
+    active.callback(hooks.switched_on.clear)
+    hooks.call(lambda probe: probe.switch_on(active))
     active.enter_context(Patches()).wrap(BaseProcess, "_bootstrap", _start_process)
     inherit("repro_loader.pause", _PauseCollections())
     inherit("repro_loader.probes", _Reinstall())
@@ -69,7 +90,7 @@ def installed(context: Context) -> Iterator[None]:
 
 def install_devices() -> None:
     if here.devices == "simulated":
-        active.enter_context(simulating_devices(here.scenario.ranks))
+        active.enter_context(simulating_devices(here.scenario.ranks // here.scenario.nodes_in_use))
     if here.devices:
         active.enter_context(watching_devices())
 
@@ -118,8 +139,8 @@ def _start_process(original: Any, process: Any, *args: Any, **kwargs: Any) -> An
     of_loader = getattr(process._target, "__name__", "") == "_worker_loop"
     if here.rank_pid:
         offer_stacks(f"{'a worker' if of_loader else process.name} of rank {here.rank}")
-        memory.process_started()
-        delays.process_started(process._identity[-1] - 1 if process._identity else 0, of_loader)
+        number = process._identity[-1] - 1 if process._identity else 0
+        hooks.call(lambda probe: probe.process_begins(number, of_loader))
     status = original(process, *args, **kwargs)
     if of_loader and _spawned == os.getpid() and here.scenario.start == "spawn":
         exit_quickly(status)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import glob
 import os
 import pathlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 from repro_loader.probes.callsite import first_caller, user_site
 from repro_loader.probes.context import emit_once
+from repro_loader.probes.hooks import Probe
 from repro_loader.probes.patching import Patches
 from repro_loader.trace.events import OutsideInput
 
@@ -46,9 +46,12 @@ def _scandir(original: Any, *args: Any, **kwargs: Any) -> _Entries:
         return _Entries(_reversed(list(entries)))
 
 
-@contextmanager
-def reversing_listings() -> Iterator[None]:
-    with Patches() as patches:
+class ListingProbe(Probe):
+    name = "listings"
+    experiments = ("listings",)
+
+    def switch_on(self, lasting: ExitStack) -> None:
+        patches = lasting.enter_context(Patches())
         patches.wrap(os, "listdir", lambda original, *args, **kwargs: _reversed(original(*args, **kwargs)))
         patches.wrap(os, "scandir", _scandir)
         # In Python 3.10, and again from 3.13, `Path` goes through references that were bound at import.
@@ -56,4 +59,3 @@ def reversing_listings() -> Iterator[None]:
             for name in ("listdir", "scandir"):
                 if hasattr(holder, name):
                     patches.set(holder, name, staticmethod(getattr(os, name)))
-        yield

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from repro_loader.probes import devices, handles, pickling, torch_private
+from repro_loader.probes import hooks, torch_private
 from repro_loader.probes.context import emit, emit_once, here
 from repro_loader.probes.definitions import note_definition
 from repro_loader.probes.fetches import is_fetching
@@ -46,7 +46,7 @@ def declared_length(sized: Any) -> int | None:
             return None
 
 
-def _describe(loader: DataLoader[Any]) -> Loader:
+def describe_loader(loader: DataLoader[Any]) -> Loader:
     stream = isinstance(loader.dataset, IterableDataset)
     size = declared_length(loader.dataset)
     resolver = None if stream or size is None else Resolver(loader.dataset)
@@ -59,6 +59,7 @@ def _describe(loader: DataLoader[Any]) -> Loader:
         start=torch_private.start_method(loader),
         batch_size=batch_size if isinstance(batch_size, int) else None,
         drop_last=bool(loader.drop_last or getattr(batcher, "drop_last", False)),
+        batched=batcher is not None,
         pins=bool(loader.pin_memory),
         in_order=bool(getattr(loader, "in_order", True)),
         size=size,
@@ -75,22 +76,19 @@ def _note_definitions(loader: DataLoader[Any], stream: bool) -> None:
 
 class _Pass:
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._pins = loader.pin_memory and here.devices
         self._batches = 0
         self._declared = None
         if own_loop:
             own_loop.loader_begins()
             self._declared = declared_length(loader)
-        described = _describe(loader)
+        described = self._described = describe_loader(loader)
         emit(described)
         sent = {"dataset": loader.dataset, "collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn}
         if _explored.get(id(loader)) is not loader:
             _explored[id(loader)] = loader
             watch.discover({**sent, "loader": loader})
             _note_definitions(loader, described.stream)
-        if loader.num_workers:
-            pickling.before_workers_start(sent, loader.multiprocessing_context is not None and described.start)
-            handles.before_workers_start(sent, described.start)
+        hooks.call(lambda probe: probe.pass_begins(loader, sent))
 
     def __call__(self, advance: Callable[[], Any]) -> Any:
         if own_loop and own_loop.wants_loader_to_end():
@@ -102,10 +100,9 @@ class _Pass:
                 emit_once(LoaderEnd(self._declared, self._batches))
             raise
         self._batches += 1
-        if here.iterating and not here.plain_loader and not here.skimming:
-            emit(Yielded(describe(batch, here.ignore).digest))
-        if self._pins:
-            devices.note_pinned_batch(batch)
+        if here.iterating and not here.plain_loader:
+            emit(Yielded(describe(batch, here.scope).digest))
+        hooks.call(lambda probe: probe.batch_leaves(self._described, batch))
         return batch
 
 

@@ -12,12 +12,14 @@ from contextlib import contextmanager
 from multiprocessing import managers, synchronize
 from typing import Any
 
+from repro_loader.probes import side_effects
 from repro_loader.probes.callsite import first_caller, origin, user_site
 from repro_loader.probes.context import emit_once, here
 from repro_loader.probes.patching import Patches
 from repro_loader.trace.events import LockUse, LockWait
 
 RUN_WIDE = ("file:", "leader:")  # identities that every process of a run can share
+OF_ONE_PROCESS = "thread:"  # how the identity of a lock begins that keeps no other process out
 
 _held: dict[int, list[tuple[LockUse, Callable[[], bool]]]] = {}
 _serial = itertools.count()
@@ -123,7 +125,7 @@ class _ThreadLock:
         self._real, self._name = real, f"threading lock made at {user_site()}"
 
     def _use(self) -> LockUse:
-        return LockUse(f"thread:{os.getpid()}-{id(self)}", self._name)  # a forked copy is another lock
+        return LockUse(f"{OF_ONE_PROCESS}{os.getpid()}-{id(self)}", self._name)  # a forked copy is another lock
 
     def acquire(self, *args: Any, **kwargs: Any) -> Any:
         return _acquire(self._use(), lambda: self._real.acquire(*args, **kwargs), _waits(args, kwargs))
@@ -169,17 +171,19 @@ def _lock_file(original: Any, file: Any, operation: int, *args: Any) -> Any:
 
     descriptor = file if isinstance(file, int) else file.fileno()
     path = _path_of(descriptor)
+    use = _file_use(path)
+    # `flock` belongs to the open file, so all who inherited one descriptor hold its lock at once. `lockf` does not.
+    if original.__name__ == "flock" and side_effects.is_inherited(path):
+        use = LockUse(f"{OF_ONE_PROCESS}{os.getpid()}-{path}", f"flock on an inherited descriptor of {path}")
     if operation & fcntl.LOCK_UN:
-        _release(_file_use(path).identity)
+        _release(use.identity)
     if not operation & fcntl.LOCK_EX:
         return original(file, operation, *args)
 
     def still_open() -> bool:  # closing the file releases the lock with no further call
         return _path_of(descriptor) == path
 
-    return _acquire(
-        _file_use(path), lambda: original(file, operation, *args), not operation & fcntl.LOCK_NB, still_open
-    )
+    return _acquire(use, lambda: original(file, operation, *args), not operation & fcntl.LOCK_NB, still_open)
 
 
 def _acquire_filelock(original: Any, lock: Any, *args: Any, **kwargs: Any) -> Any:

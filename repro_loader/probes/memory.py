@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from repro_loader.probes.context import emit, here
+from repro_loader.probes.hooks import Probe
 from repro_loader.trace.events import PrivateMemory
 
 _ROLLUP = Path("/proc/self/smaps_rollup")
@@ -18,8 +19,6 @@ _BYTES_IN_FLIGHT_PER_VALUE = 4 * 8
 # A library that is first imported in the worker takes private memory too, but is not data.
 _LAZY_IMPORT_MODULES = 50
 _WORTH_MEASURING = 32 * 2**20
-
-_modules_at_start = _peak_at_start = 0
 
 
 def _usage() -> tuple[int, int]:
@@ -30,21 +29,23 @@ def _usage() -> tuple[int, int]:
     return usage.ru_maxrss * 1024, usage.ru_minflt * mmap.PAGESIZE
 
 
-def process_started() -> None:
-    global _modules_at_start, _peak_at_start
-    _modules_at_start, _peak_at_start = len(sys.modules), _usage()[0] if psutil.LINUX else 0
+class MemoryProbe(Probe):
+    name = "memory"
+    _modules_at_start = _peak_at_start = 0
 
+    def process_begins(self, number: int, of_loader: bool) -> None:
+        self._modules_at_start, self._peak_at_start = len(sys.modules), _usage()[0] if psutil.LINUX else 0
 
-def note_private_memory(fetch_number: int, batch_volume: int) -> None:
-    scenario = here.scenario
-    plain = scenario.start == "fork" and not (scenario.delays or scenario.experiment or scenario.resume)
-    # Walking the page tables takes milliseconds, so do it at fetches 0, 1, 3, 7, ... and only if it could matter.
-    if here.in_rank or here.rank or here.epoch or not plain or fetch_number & (fetch_number + 1):
-        return
-    if psutil.LINUX and len(sys.modules) - _modules_at_start < _LAZY_IMPORT_MODULES and _ROLLUP.exists():
-        peak, touched = _usage()
-        size = max(peak - _peak_at_start, touched)
-        if size > _WORTH_MEASURING:
-            # Dirty pages only: the clean ones of a memory-mapped file belong to the page cache.
-            size = int(re.findall(r"Private_Dirty:\s+(\d+)", _ROLLUP.read_text())[0]) * 1024
-        emit(PrivateMemory(size - batch_volume * _BYTES_IN_FLIGHT_PER_VALUE))
+    def batch_made(self, number: int, volume: int) -> None:
+        scenario = here.scenario
+        plain = scenario.start == "fork" and not (scenario.delays or scenario.experiment or scenario.resume)
+        # Walking the page tables takes milliseconds, so do it at fetches 0, 1, 3, 7, ... and only if it could matter.
+        if here.in_rank or here.rank or here.epoch or not plain or number & (number + 1):
+            return
+        if psutil.LINUX and len(sys.modules) - self._modules_at_start < _LAZY_IMPORT_MODULES and _ROLLUP.exists():
+            peak, touched = _usage()
+            size = max(peak - self._peak_at_start, touched)
+            if size > _WORTH_MEASURING:
+                # Dirty pages only: the clean ones of a memory-mapped file belong to the page cache.
+                size = int(re.findall(r"Private_Dirty:\s+(\d+)", _ROLLUP.read_text())[0]) * 1024
+            emit(PrivateMemory(size - volume * _BYTES_IN_FLIGHT_PER_VALUE))

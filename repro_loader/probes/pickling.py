@@ -8,8 +8,12 @@ from collections.abc import Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from repro_loader.probes.context import emit_once, here
+from torch.utils.data import DataLoader
+
+from repro_loader.probes.context import emit_once
+from repro_loader.probes.hooks import Probe
 from repro_loader.probes.reach import parts
+from repro_loader.probes.torch_private import start_method
 from repro_loader.trace.events import PickleTrial
 from repro_loader.trace.fields import is_a
 
@@ -59,15 +63,19 @@ def _culprit(path: str, value: Any, error: Exception) -> tuple[str, Any]:
     return path, value
 
 
-def before_workers_start(sent: Mapping[str, Any], chosen_start: str | bool) -> None:
-    """`chosen_start` is the start method that the loader insists on, if any."""
-    if here.scenario.experiment != "pickle" or chosen_start == "fork":
-        return
-    for name, root in sent.items():
-        if error := _error(root):
-            path, value = _culprit(name, root, error)
-            code = getattr(value, "__code__", None)
-            site = f"{code.co_filename}:{code.co_firstlineno}" if isinstance(code, types.CodeType) else ""
-            emit_once(PickleTrial(path, f"{type(error).__name__}: {error}", site))
+class PickleProbe(Probe):
+    name = "pickling"
+    experiments = ("pickle",)
+
+    def pass_begins(self, loader: DataLoader[Any], sent: Mapping[str, Any]) -> None:
+        insists_on_fork = loader.multiprocessing_context is not None and start_method(loader) == "fork"
+        if not loader.num_workers or insists_on_fork:
             return
-    emit_once(PickleTrial())
+        for name, root in sent.items():
+            if error := _error(root):
+                path, value = _culprit(name, root, error)
+                code = getattr(value, "__code__", None)
+                site = f"{code.co_filename}:{code.co_firstlineno}" if isinstance(code, types.CodeType) else ""
+                emit_once(PickleTrial(path, f"{type(error).__name__}: {error}", site))
+                return
+        emit_once(PickleTrial())

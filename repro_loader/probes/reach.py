@@ -36,8 +36,8 @@ def parts(path: str, value: Any, width: int) -> Iterator[tuple[str, Any]]:
     if issubclass(kind, dict):
         for key, item in list(itertools.islice(dict.items(value), width)):
             yield f"{path}[{repr(key) if type(key) in SCALARS else '...'}]", item
-    elif kind in (list, tuple, deque, set, frozenset) or issubclass(kind, tuple):
-        for number, item in enumerate(list(itertools.islice(value, width))):
+    elif base := next((base for base in (list, tuple, deque, set, frozenset) if issubclass(kind, base)), None):
+        for number, item in enumerate(list(itertools.islice(base.__iter__(value), width))):
             yield f"{path}[{number}]", item
     elif kind is functools.partial:
         yield from ((f"{path}.{name}", getattr(value, name)) for name in ("func", "args", "keywords"))

@@ -1,104 +1,147 @@
-"""Read data twice with the same randomness, and see whether reading changed what is stored."""
+"""See whether reading data changes what is stored. For the `reread` experiment.
+
+A change counts if a second read with the same randomness differs, or if the same stored record changes again later. One
+that happens once and shows in no read, such as decoding on first use, is harmless.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections import Counter
-from collections.abc import Callable
+import copy
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from repro_loader.probes.context import emit, here
+from repro_loader.probes.context import emit, emit_once, here
 from repro_loader.probes.generators import watch
-from repro_loader.probes.reach import reachable
+from repro_loader.probes.hooks import Probe
+from repro_loader.probes.store import Stock
 from repro_loader.probes.torch_private import Fetcher
-from repro_loader.trace.digest import Description, describe, digest_leaf
+from repro_loader.trace.digest import Description, describe
 from repro_loader.trace.events import Reread
-from repro_loader.trace.fields import SCALARS, is_array
 
-_MAX_FETCHES = 16
-_MAX_STREAM = 2000
-_MAX_SEARCHES = 4  # digesting the whole store is slow
-_STORE_WIDTH = 5000
-
-_reads = itertools.count()
-_searches = itertools.count()
-_untouched: dict[int, dict[str, str]] = {}  # each dataset's store before its first read
+_MOST_FETCHES = 16  # that are read twice
+_MOST_SEARCHES = 4  # for what made two reads differ; taking stock is slow
+_FETCHES_READ_AGAIN = 2  # in later epochs
+_USUAL_SAMPLES = 8  # for data with no length
 
 
-def _wanted() -> bool:
-    return here.scenario.experiment == "reread" and next(_reads) < _MAX_FETCHES
+class _Store:
+    """What one dataset holds, from before its first read."""
+
+    def __init__(self, root: str, dataset: Any) -> None:
+        self._root, self._dataset = root, dataset
+        is_sized = (
+            hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
+        )
+        self._samples = len(dataset) if is_sized else _USUAL_SAMPLES
+        self.pristine = self.latest = self.take_stock()
+        self.changed_once: set[str] = set()
+        self.fetched: list[Any] = []
+        self.searches = 0
+
+    def take_stock(self) -> Stock:
+        return Stock.of(self._root, self._dataset, self._samples)
+
+    def note_changes(self) -> None:
+        """Compare with the latest stock, since when only loading has run."""
+        before, after = self.latest, self.take_stock()
+        changed = [
+            path
+            for path in before.changes_to(after)
+            if path in after.places and self.pristine.holds_data(path) and self.pristine.is_record(path)
+        ]
+        changed = [path for path in changed if not before.was_rebuilt(path, after)]
+        if path := next((path for path in changed if path in self.changed_once), None):
+            emit_once(
+                Reread(path, first=self.pristine.places[path].shown, second=after.places[path].shown, of_store=True)
+            )
+        self.changed_once.update(changed)
+        self.latest = after
+        emit_once(Reread())
 
 
-def check_fetch(fetcher: Fetcher, indices: Any) -> None:
-    def read() -> list[Description]:
-        seen: list[Description] = []
+class RereadProbe(Probe):
+    name = "reread"
+    experiments = ("reread",)
 
-        def collate(samples: Any) -> Any:  # a collate function that pads or scales in place is a common cause
-            seen.extend(map(_described, samples if fetcher.batched and isinstance(samples, list) else [samples]))
-            return fetcher.collate(samples)
+    def __init__(self) -> None:
+        self._stores: dict[int, _Store] = {}
+        self._pipeline: _Store | None = None  # all of it, until a DataLoader shows which part is the dataset
+        self._streaming: list[_Store] = []
 
+    def pipeline_built(self, batches: Any) -> None:
+        if not here.plain_loader:
+            self._pipeline = _Store("pipeline", batches)
+
+    def epoch_begins(self) -> None:
+        if self._pipeline:
+            self._pipeline.latest = self._pipeline.take_stock() if here.epoch else self._pipeline.pristine
+            self._streaming = [self._pipeline]
+
+    def pass_begins(self, loader: Any, sent: Any) -> None:
+        self._streaming = [store for store in self._streaming if store is not self._pipeline]
+        self._pipeline = None
+
+    def reader_begins(self, dataset: Any) -> None:
+        if known := self._stores.get(id(dataset)):
+            known.latest = known.take_stock()  # What set_epoch has changed is not the doing of loading.
+        store = known or self._stores.setdefault(id(dataset), _Store("dataset", dataset))
+        # A stream is not read for our sake, since it may be slow or endless: its passes are compared instead.
+        if isinstance(dataset, IterableDataset):
+            self._streaming.append(store)
+
+    def epoch_ends(self, truncated: bool) -> None:
+        for store in self._streaming:
+            store.note_changes()
+            if truncated and store.changed_once:
+                emit_once(Reread(doubt=f"loading changes {min(store.changed_once)}, which was not read again"))
+        self._streaming = []
+
+    def before_fetch(self, fetcher: Fetcher, indices: Any, number: int) -> None:
+        store = self._stores.get(id(fetcher.dataset))
+        if store is None or fetcher.stream is not None:
+            return
+        if number == 0 and store.fetched:
+            for earlier in store.fetched[:_FETCHES_READ_AGAIN]:
+                _read(fetcher, earlier)
+            store.note_changes()
+        elif len(store.fetched) == number < _MOST_FETCHES:
+            store.fetched.append(copy.copy(indices))
+            _read_twice(store, fetcher, indices)
+            if number == min(_FETCHES_READ_AGAIN - 1, here.scenario.max_batches - 1):
+                store.note_changes()
+
+
+def _read(fetcher: Fetcher, indices: Any) -> list[Description]:
+    seen: list[Description] = []
+
+    def collate(samples: Any) -> Any:  # A collate function that pads or scales in place is a common cause.
+        each = samples if fetcher.batched and isinstance(samples, list) else [samples]
+        seen.extend(describe(sample, here.scope, show=True) for sample in each)
+        return fetcher.collate(samples)
+
+    with watch.rewound():
         batch = fetcher.fetch(indices, None, collate)
-        return [*seen, _described(batch)]
-
-    if fetcher.stream is None and _wanted():
-        _compare(fetcher.dataset, read)
+    return [*seen, describe(batch, here.scope, show=True)]
 
 
-def check_stream(dataset: Any) -> None:
-    def read() -> list[Description]:
-        samples = list(map(_described, itertools.islice(dataset, _MAX_STREAM)))
-        # Only a whole pass can be compared, since a second one may come in another order.
-        return samples if len(samples) < _MAX_STREAM else []
-
-    if isinstance(dataset, IterableDataset) and _wanted():
-        _compare(dataset, read)
-
-
-def _described(sample: Any) -> Description:
-    return describe(sample, here.ignore, show=True)
-
-
-def _stored(dataset: Any) -> dict[str, str]:
-    stored = {}
-    for path, value in reachable({"dataset": dataset}, _STORE_WIDTH):
-        # A lone value that is a direct attribute is a counter or a cursor rather than data.
-        if (is_array(value) and ("[" in path or getattr(value, "shape", None) not in ((), (1,)))) or (
-            type(value) in SCALARS and "[" in path
-        ):
-            stored[path] = digest_leaf(value)[0]
-        elif type(value) is list and "[" in path:
-            stored[path] = f"{len(value)} items"
-    return stored
-
-
-def _changes(before: dict[str, str], after: dict[str, str]) -> list[str]:
-    # A value that only moved, as in a list shuffled in place, has not changed.
-    old, new = Counter(before.values()), Counter(after.values())
-    changed = [path for path, digest in after.items() if before.get(path, digest) != digest]
-    return [path for path in changed if old[after[path]] != new[after[path]] or old[before[path]] != new[before[path]]]
-
-
-def _compare(dataset: Any, read: Callable[[], list[Description]]) -> None:
-    def read_again() -> list[Description]:
-        with watch.rewound():
-            return read()
-
-    if id(dataset) not in _untouched:
-        _untouched[id(dataset)] = _stored(dataset)
-    first, second = read_again(), read_again()
-    if not first or not second:
+def _read_twice(store: _Store, fetcher: Fetcher, indices: Any) -> None:
+    first, second = _read(fetcher, indices), _read(fetcher, indices)
+    pair = next(((old, new) for old, new in zip(first, second, strict=False) if old.digest != new.digest), None)
+    if pair is None or store.searches >= _MOST_SEARCHES:
+        emit_once(Reread())
         return
-    known = {sample.digest for sample in first}
-    new = next((sample for sample in second if sample.digest not in known), None)
-    if new is None or next(_searches) >= _MAX_SEARCHES:
-        emit(Reread())
-        return
-    before = _stored(dataset)
-    read_again()
-    after = _stored(dataset)
-    changed = _changes(before, after) or _changes(_untouched[id(dataset)], after)
-    old = max(first, key=lambda sample: len(sample.fields.items() & new.fields.items()))
+    store.searches += 1
+    before = store.take_stock()
+    _read(fetcher, indices)
+    after = store.take_stock()
+    changes = [*before.changes_to(after), *store.pristine.changes_to(after)]
+    # An array in a cache that was filled by the first read is stored data too.
+    cached = [path for path in before.changes_to(after) if path not in store.pristine.places and "[" in path]
+    data = [*filter(store.pristine.holds_data, changes), *(path for path in cached if before.places[path].is_bulk)]
+    old, new = pair
     field = next((path for path in new.fields if old.fields.get(path) != new.fields[path]), "")
-    emit(Reread(changed[0] if changed else None, field, old.shown.get(field, "?"), new.shown.get(field, "?")))
+    doubt = (
+        "" if changes else "two reads with the same randomness differ, and nothing that is stored was seen to change"
+    )
+    emit(Reread(next(iter(data), None), field, old.shown.get(field, "?"), new.shown.get(field, "?"), doubt=doubt))

@@ -17,16 +17,33 @@ _WRITES = frozenset(("open", "socket.connect", "socket.bind", "sqlite3.connect")
 _WATCHED = _READS | _WRITES | {"import"}
 _MOST_PATHS = 1 << 20
 
+_opened: set[int] = set()  # a slot for the name of each file that this very process has opened
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_opened.clear)
+
+
+def _slot(path: object) -> int:
+    return (
+        hash(os.path.basename(os.fsdecode(path) if isinstance(path, (bytes, os.PathLike)) else str(path))) % _MOST_PATHS
+    )
+
+
+def is_inherited(path: str) -> bool:
+    """Tell whether a worker has this open file from its rank."""
+    return not here.in_rank and os.path.isabs(path) and _slot(path) not in _opened
+
 
 @contextmanager
 def watching_side_effects() -> Iterator[None]:
     watching = True
-    own = (str(here.folder), "/dev/", "/proc/")
+    own = (str(here.folder), str(here.meeting), "/dev/", "/proc/")
     visited: set[int] = set()
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if event not in _WATCHED or not watching or (event in _READS and isinstance(args[0], int)):
             return
+        if event == "open" and not here.in_rank:
+            _opened.add(_slot(os.path.realpath(args[0]) if os.path.islink(args[0]) else args[0]))
         if event not in _WRITES or (event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR)):
             # A slow import or a long scan is no hang. Asking for the same name again and again may be one.
             if (slot := hash(str(args[0])) % _MOST_PATHS) not in visited:

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import date
 from types import FrameType
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from repro_loader.probes.callsite import callers, first_caller, location, origin
 from repro_loader.probes.context import emit_once, here
 from repro_loader.probes.generator_kinds import TorchGenerator
+from repro_loader.probes.hooks import Probe
 from repro_loader.trace.events import OutsideInput
 
 ENTROPY = "OS entropy"
@@ -72,13 +73,12 @@ def _on_call(frame: FrameType, event: str, function: Any) -> None:
         _note(ENTROPY)
 
 
-@contextmanager
-def watching_sources() -> Iterator[None]:
-    # A profiler sees these calls however the user imported them.
-    sys.setprofile(_on_call)
-    threading.setprofile(_on_call)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-        threading.setprofile(None)
+class SourceProbe(Probe):
+    name = "sources"
+    experiments = ("sources",)
+
+    def rank_begins(self, lasting: ExitStack) -> None:
+        # A profiler sees these calls however the user imported them.
+        for set_profiler in (sys.setprofile, threading.setprofile):
+            set_profiler(_on_call)
+            lasting.callback(set_profiler, None)

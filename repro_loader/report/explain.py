@@ -1,4 +1,4 @@
-"""Explain findings, for `repro-loader explain` and for the docs, from the catalog, the verdict tables and the examples.
+"""Explain findings, for `repro-loader explain` and for the docs, from the checks and the examples.
 
 `python -m repro_loader.report.explain > docs/findings.md` writes the page.
 """
@@ -10,11 +10,11 @@ import textwrap
 from collections.abc import Sequence
 from importlib import resources
 
-from repro_loader.checks.circumstances import CIRCUMSTANCES, Circumstance
-from repro_loader.checks.verdict import FOLDS, WARNINGS
+from repro_loader.checks.check import Circumstance
+from repro_loader.checks.evidence import NEEDS_SEEDING
+from repro_loader.checks.judging import ON_SEVERAL_NODES
+from repro_loader.checks.registry import FAMILIES, FINDINGS
 from repro_loader.errors import UsageError
-from repro_loader.report.catalog import CATALOG
-from repro_loader.scenario.names import FAMILIES, FAMILY_OF
 from repro_loader.wording import did_you_mean
 
 WIDTH = 120  # that of the examples' code
@@ -22,13 +22,13 @@ WIDTH = 120  # that of the examples' code
 
 def explain(name: str, width: int | None = None) -> str:
     """Return the finding's meaning, severity, fix and example, and how to allow it, as text for a terminal."""
-    if name not in FAMILY_OF:
-        raise UsageError(f"unknown finding {name!r}; {did_you_mean(name, FAMILY_OF)}")
+    if name not in FINDINGS:
+        raise UsageError(f"unknown finding {name!r}; {did_you_mean(name, FINDINGS)}")
     (story, code), width = _example(name), min(width or WIDTH, WIDTH)
     return _paragraphs(
-        _fill(f"{name}: {CATALOG[name].meaning}", width),
+        _fill(f"{name}: {FINDINGS[name].meaning}", width),
         _severity(name, width),
-        _fill(f"Fix: {CATALOG[name].fix}", width),
+        _fill(f"Fix: {FINDINGS[name].fix}", width),
         _fill(f"Example: {story}", width),
         textwrap.indent(code, "    "),
         "To allow it:",
@@ -38,8 +38,8 @@ def explain(name: str, width: int | None = None) -> str:
 
 def findings_page() -> str:
     """Return the text of docs/findings.md."""
-    index = [(_link(name), _usual_severity(name), CATALOG[name].meaning) for name in FAMILY_OF]
-    folds = [(_link(cause), ", ".join(map(_link, folded))) for cause, folded in FOLDS.items()]
+    index = [(_link(name), FINDINGS[name].severity, FINDINGS[name].meaning) for name in FINDINGS]
+    folds = [(_link(cause), ", ".join(map(_link, each.folds))) for cause, each in FINDINGS.items() if each.folds]
     return _paragraphs(
         "# Findings",
         "<!-- Made by `python -m repro_loader.report.explain > docs/findings.md`. Edit its sources, not this page. -->",
@@ -50,13 +50,13 @@ def findings_page() -> str:
             "An error fails the check, a warning is only reported, and a note is not a finding. `strict` turns "
             "warnings, and the notes named on this page, into errors. Besides what its own entry lists, a finding is:"
         ),
-        "\n".join(_softened(each) for each in CIRCUMSTANCES.values() if not each.findings),
+        "\n".join(map(_softened, (*NEEDS_SEEDING.values(), ON_SEVERAL_NODES))),
         "## Allowing a finding",
         "An allowed finding moves to the report's `allowed` list, and does not fail the check.",
         f"```text\n{_ways_to_allow('seed-ignored')}\n```",
         "## One cause, one finding",
         _fill(
-            "A finding that is only the consequence of another is folded into it. Earlier rows win. An error is never "
+            "A finding that is only the consequence of another is folded into it. An error is never "
             "folded into a warning or into an allowed finding."
         ),
         _table(("Cause", "What is folded into it"), folds),
@@ -71,9 +71,9 @@ def _entry(name: str) -> str:
     story, code = _example(name)
     return _paragraphs(
         f"### {name}",
-        _fill(CATALOG[name].meaning),
+        _fill(FINDINGS[name].meaning),
         _severity(name),
-        _fill(f"**Fix.** {_escape_dunders(CATALOG[name].fix)}"),
+        _fill(f"**Fix.** {_escape_dunders(FINDINGS[name].fix)}"),
         _fill(f"**Example.** {story}"),
         f"```python\n{code}\n```",
     )
@@ -87,18 +87,15 @@ def _example(name: str) -> tuple[str, str]:
     return ast.get_docstring(module) or "", code.strip()
 
 
-def _usual_severity(name: str) -> str:
-    return "warning" if name in WARNINGS else "error"
-
-
 def _severity(name: str, width: int = WIDTH) -> str:
-    softened = [_softened(each, width) for each in CIRCUMSTANCES.values() if name in each.findings]
-    usual = f"Severity: {_usual_severity(name)}."
+    softened = [_softened(each, width) for each in FINDINGS[name].circumstances]
+    usual = f"Severity: {FINDINGS[name].severity}."
     return "\n".join([f"{usual} Unless `strict` is set, it is:", *softened]) if softened else usual
 
 
 def _softened(circumstance: Circumstance, width: int = WIDTH) -> str:
-    return _fill(f"- a {circumstance.severity} if {circumstance.condition}", width, indent="  ")
+    despite = "" if circumstance.yields_to_strict else ", even with `strict`"
+    return _fill(f"- a {circumstance.severity} if {circumstance.condition}{despite}", width, indent="  ")
 
 
 def _ways_to_allow(name: str) -> str:

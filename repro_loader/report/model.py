@@ -53,17 +53,21 @@ class Report:
     allowed: list[Finding] = field(default_factory=list)  # what `allow` took out of `findings`
     traces: list[Trace] = field(default_factory=list)  # one for each run
     seconds: float = 0.0
+    unmet: list[str] = field(default_factory=list)  # the checks that `require` names and that have not passed
+    _ranks_checked: bool = True
 
     @property
     def ok(self) -> bool:
-        """Whether no finding is an error."""
-        return all(finding.severity != "error" for finding in self.findings)
+        """Whether no finding is an error, and every required check has passed."""
+        return not self.unmet and all(finding.severity != "error" for finding in self.findings)
 
     def raise_for_errors(self) -> None:
         """Raise `CheckFailed`, an `AssertionError` that carries this report, unless it is `ok`."""
         __tracebackhide__ = True
         if not self.ok:
-            raise CheckFailed(f"{text.headline(self)}\n\n" + "\n\n".join(map(str, self.findings)), self)
+            raise CheckFailed(
+                "\n\n".join([text.headline(self), *map(str, self.findings), *text.unmet_lines(self)]), self
+            )
 
     def __repr__(self) -> str:
         return f"<Report {text.headline(self)}>"
@@ -81,6 +85,7 @@ class Report:
             "findings": [finding.to_json() for finding in self.findings],
             "allowed": [finding.to_json() for finding in self.allowed],
             "checks": [dict(vars(check)) for check in self.checks],
+            "unmet": self.unmet,
             "notes": self.notes,
             "runs": list(map(_run_json, self.traces)),
         }

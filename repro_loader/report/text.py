@@ -57,9 +57,32 @@ def finding_lines(finding: Finding, width: int | None = None) -> Iterator[str]:
         yield from ("", *map(plain, finding.regression_test.splitlines()))
 
 
+def is_unchecked(report: Report) -> bool:
+    """Tell whether nothing at all could be checked."""
+    return not report.findings and all(check.status != "passed" for check in report.checks)
+
+
 def outcome(report: Report) -> str:
-    passed = any(check.status == "passed" for check in report.checks)
-    return "FAILED" if not report.ok else "ok" if passed else "NOT CHECKED"
+    return "NOT CHECKED" if is_unchecked(report) else "ok" if report.ok else "FAILED"
+
+
+def unmet_lines(report: Report) -> Iterator[str]:
+    for check in report.checks:
+        if check.name in report.unmet:
+            why = f"was not checked: {check.reason}" if check.status == "not-checked" else "has not passed"
+            yield plain(f"required {check.name} {why}")
+
+
+def _gaps(report: Report) -> list[str]:
+    """Return the main things that went unchecked, which an `ok` must not hide."""
+    unchecked = {check.name for check in report.checks if check.status == "not-checked"}
+    has_coverage = any(check.name == "shard-overlap" for check in report.checks)
+    gaps = {
+        "ranks": has_coverage and not report._ranks_checked,
+        "coverage": bool(unchecked & {"shard-overlap", "missing-samples"}),
+        "determinism": "nondeterministic" in unchecked,
+    }
+    return [name for name, is_gap in gaps.items() if is_gap and not is_unchecked(report)]
 
 
 def totals(report: Report) -> str:
@@ -67,6 +90,10 @@ def totals(report: Report) -> str:
     statuses = Counter(check.status for check in report.checks)
     found = "".join(f"{counted(severities[name], name)}, " for name in ("error", "warning") if severities[name])
     checks = f"{counted(statuses['passed'], 'check')} passed, {statuses['not-checked']} not checked"
+    if report.unmet:
+        found += f"{counted(len(report.unmet), 'requirement')} not met, "
+    if gaps := _gaps(report):
+        checks += f"; {', '.join(gaps)} went unchecked"
     return f"{found}{checks} ({counted(len(report.traces), 'run')} in {report.seconds:.1f} s, seed {report.seed})"
 
 
@@ -95,6 +122,8 @@ def report_lines(report: Report, width: int | None = None) -> Iterator[str]:
     yield from [""] * bool(remarks)
     for finding in report.findings:
         yield from (*finding_lines(finding, width), "")
+    for line in unmet_lines(report):
+        yield from wrapped(line, width)
     if report.findings:
         name = report.findings[0].name
         yield from wrapped(f"For a broken and a fixed example, run: repro-loader explain {name}", width)

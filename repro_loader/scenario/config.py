@@ -42,12 +42,22 @@ def read_targets(file: Path) -> list[Target]:
 
 def _read(file: Path) -> tuple[dict[str, Any], list[Target]]:
     try:
-        table = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("tool", {}).get("repro-loader", {})
+        document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        _refuse_misspelt_table(document)
+        table = document.get("tool", {}).get("repro-loader", {})
         if not isinstance(table, dict):
             raise ValueError(f"[tool.repro-loader] must be a table, got {table!r}")
         return _options(table, "targets", file.parent), _targets(table.get("targets", []), file.parent)
     except (OSError, ValueError) as error:
         raise UsageError(f"{file}: {error}") from None
+
+
+def _refuse_misspelt_table(document: dict[str, Any]) -> None:
+    """Settings in a table that is nearly ours would otherwise have no effect, and nobody would know."""
+    for name in (*document, *(f"tool.{name}" for name in document.get("tool", {}))):
+        letters = "".join(filter(str.isalpha, name.lower().removeprefix("tool.")))
+        if letters in ("reproloader", "pytestreproloader") and name != "tool.repro-loader":
+            raise ValueError(f"the table [{name}] is not read; name it [tool.repro-loader]")
 
 
 def _options(table: dict[str, Any], other_key: str, folder: Path) -> dict[str, Any]:

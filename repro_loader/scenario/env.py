@@ -43,6 +43,9 @@ class Env:
     persistent_workers: bool = False  # drawn by `fuzz`, for a factory that wants to pass them on
     prefetch_factor: int | None = None
     _locks: dict[str, RunLock] = field(default_factory=dict, repr=False)
+    local_rank: int = 0
+    local_world_size: int = 1
+    node_rank: int = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_schedule": None}

@@ -6,4 +6,7 @@ MAX_EPOCHS = 1000
 MAX_PROCESSES = 512  # ranks and workers in one run
 MAX_DEPTH = 1000  # of the containers in a sample; pickle gives up sooner
 MAX_TRACE_BYTES = 256 * 2**20  # the events of one run
+MAX_VIRTUAL_TRACE_BYTES = 4 * 2**30  # the same, where they hold the indices of thousands of ranks
 MAX_SWEPT = 20_000_000  # ids that one rank lists in one epoch
+MAX_ROWS = 4096  # that one batch is cut into
+CENSUSES = 4  # of what a process holds, at the end of a run; three rises in a row are no lazy start-up

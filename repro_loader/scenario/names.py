@@ -1,23 +1,20 @@
-"""The names of the findings, in the order of reports, grouped by the family of checks that raises them."""
+"""The names of findings and of their families, for checking options and tokens.
+
+The checks own these names. They import NumPy, which an idle pytest plugin must not, so they are asked only when needed.
+"""
 
 from __future__ import annotations
 
-FAMILIES = {
-    "failures": ("unpicklable", "crash", "hang"),
-    "determinism": (
-        "nondeterministic",
-        "timing-dependent",
-        "start-method-dependent",
-        "worker-count-dependent",
-        "world-size-dependent",
-    ),
-    "randomness": ("duplicate-randomness", "repeated-epoch", "seed-ignored", "global-rng-clobbered"),
-    "coverage": ("shard-overlap", "missing-samples", "uneven-ranks", "replica-mismatch", "wrong-length"),
-    "locks": ("lock-overlap", "lock-not-shared", "lock-order"),
-    "devices": ("wrong-pin-device", "not-pinned", "cuda-in-worker"),
-    "state": ("mutated-source", "reused-buffer", "shared-handle"),
-    "resume": ("resume-mismatch",),
-    "resources": ("leak", "memory-per-worker"),
-}
+from repro_loader.scenario.parsing import one_of
 
-FAMILY_OF = {name: family for family, names in FAMILIES.items() for name in names}
+
+def finding_name(value: object) -> str:
+    from repro_loader.checks.registry import FINDINGS
+
+    return str(one_of(FINDINGS)(value))
+
+
+def finding_or_family_name(value: object) -> str:
+    from repro_loader.checks.registry import FAMILIES, FINDINGS
+
+    return str(one_of([*FAMILIES, *FINDINGS])(value))

@@ -9,7 +9,7 @@ from typing import Any
 
 from repro_loader.errors import UsageError
 from repro_loader.scenario.limits import MAX_EPOCHS, MAX_RANKS, MAX_VIRTUAL_RANKS, MAX_WORKERS
-from repro_loader.scenario.names import FAMILY_OF
+from repro_loader.scenario.names import finding_name, finding_or_family_name
 from repro_loader.scenario.parsing import Parser, callable_or, checked, flag, one_of, seconds, several, text, whole
 from repro_loader.scenario.platform import ALL_START_METHODS
 from repro_loader.scenario.profiles import PROFILES
@@ -77,7 +77,11 @@ class Options:
     resume_workers: int | None = _option(None, whole(0, MAX_WORKERS), "N", "also resume on this worker count")
     max_batches: int | None = _option(None, whole(1, 10**9), "N", "stop each rank's epoch after this many batches")
     timeout: float = _option(60.0, seconds, "SECONDS", "how long a run may make no progress before it is a hang")
-    allow: tuple[str, ...] = _option((), several(one_of(FAMILY_OF)), "NAME", "a finding to accept", repeats=True)
+    allow: tuple[str, ...] = _option((), several(finding_name), "NAME", "a finding to accept", repeats=True)
+    require: tuple[str, ...] = _option(
+        (), several(finding_or_family_name), "NAME", "a check or a family of checks that must pass", repeats=True
+    )
+    nodes: int | None = _option(None, whole(1, MAX_VIRTUAL_RANKS), "N", "lay the ranks out as on this many hosts")
     strict: bool = _option(False, flag, "", "turn warnings into errors")
 
     @classmethod
@@ -95,16 +99,27 @@ class Options:
         for ranks in options.ranks or ():
             if isinstance(options.replicas, int) and ranks % options.replicas:
                 raise UsageError(f"ranks: {ranks} is not a multiple of replicas={options.replicas}")
+        for ranks in (*(options.ranks or ()), *(options.virtual_ranks or ())):
+            if ranks > options.fewest_ranks and ranks % (options.nodes or 1):
+                raise UsageError(f"ranks: {ranks} is not a multiple of nodes={options.nodes}")
+        if (options.nodes or 1) > max(options.virtual_ranks or options.ranks or [MAX_RANKS]):
+            raise UsageError(f"nodes: {options.nodes} nodes need at least as many ranks")
         Scenario(max(options.ranks or [1]), max(options.workers or [0])).validate()
         return options
 
+    @property
+    def fewest_ranks(self) -> int:
+        """The size of one group of replicas, where that is a number."""
+        return self.replicas if isinstance(self.replicas, int) else 1
+
     def scenario(self, **changes: Any) -> Scenario:
-        """Return the simplest scenario with these options' seed, seeding, epochs and length, and then `changes`."""
+        """Return the simplest scenario that these options allow, with `changes`."""
         return Scenario(
             seed=self.seed,
             epochs=self.epochs or PROFILES[self.profile].epochs,
             seeding=self.seeding or "same",
             max_batches=self.max_batches or Scenario.max_batches,
+            nodes=self.nodes or 1,
         ).but(**changes)
 
     def given(self) -> dict[str, Any]:

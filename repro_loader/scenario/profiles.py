@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 # Ranks and workers alive at once, unless the user asks for a bigger scenario.
 USUAL_PROCESSES = 16
-# An epoch with more samples than this is long: only its first batches are recorded sample by sample.
+# An epoch with more samples than this is long: only its first batches are watched in detail.
 DETAILED_SAMPLES = 4096
 
 
@@ -17,7 +17,7 @@ class Profile:
     start: tuple[str, ...]
     epochs: int
     delay_variants: int
-    thorough: bool  # also vary the seed, the seeding, the hash seed and the directory order
+    thorough: bool  # also vary the seed, the seeding, the nodes, the hash seed and the directory order
     every_resume_point: bool = False
 
 

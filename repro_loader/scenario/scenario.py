@@ -13,12 +13,18 @@ from repro_loader.scenario.platform import ALL_START_METHODS, USUAL_START
 from repro_loader.wording import counted
 
 # A run that departs from a plain one in order to answer a single question.
-Experiment = Literal["scout", "devices", "listings", "reread", "pickle", "sources", "leaks", "nudge", "late-nudge"]
+Experiment = Literal[
+    "scout", "devices", "listings", "reread", "pickle", "sources", "leaks", "rebuilds", "nudge", "late-nudge"
+]
 
 # What a training loop does to its first epoch: leave it after one batch, or take one batch from a stray iterator first.
 Habit = Literal["break", "stray-next"]
 
 BETWEEN_EPOCHS = -1
+OTHER_HASH_SEED = 2
+DIGEST_VERSION = 2
+# DistributedSampler adds the epoch to the seed, so neighbouring seeds would overlap. Users multiply seeds, so not huge.
+SEED_DISTANCE = 1009
 
 
 class Delays(NamedTuple):
@@ -46,9 +52,9 @@ class Scenario:
     epochs: int = 2
     seeding: str = "same"
     delays: Delays | None = None
-    max_batches: int = 2000  # of each rank's epoch, recorded sample by sample
-    skim: int = 0  # then read on up to this batch, keeping one digest for each
-    sweep: bool = False  # list the ids of the whole epoch; a sampler's need not be loaded for that
+    max_batches: int = 2000  # of each rank's epoch, watched in detail
+    skim: int = 0  # then read on up to this batch, recording only what is delivered
+    sweep: bool = False  # then list the rest of a sampler's indices, without loading them
     attempt: int = 0  # tells a rerun from the run that it repeats
     hash_seed: int = 1
     experiment: Experiment | None = None
@@ -61,6 +67,11 @@ class Scenario:
     fuzzing: bool = False  # an `assert` or a `ValueError` is then a crash, not a refusal
     virtual: bool = False  # one process stands for all the ranks
     params: tuple[tuple[str, Any], ...] = ()  # keyword arguments for the factory
+    nodes: int = 1
+    mixed_hash_seeds: bool = False  # every other rank has another hash seed
+    control: bool = False  # nobody asked for these counts: other runs are only held against this one
+    state_has_epoch: bool = False  # `set_epoch` is not called before a state is loaded
+    digests: int = DIGEST_VERSION  # a stored snapshot is compared by the digests of its own version
 
     def __hash__(self) -> int:
         return hash(repr(self))  # a drawn value may be a list
@@ -72,6 +83,7 @@ class Scenario:
         """Raise `UsageError` beyond the limits. A scenario may come from a token, or be made by hand."""
         checked("epochs", self.epochs, whole(1, limits.MAX_EPOCHS))
         checked("start", self.start, one_of(ALL_START_METHODS))
+        checked("nodes", self.nodes, whole(1, limits.MAX_VIRTUAL_RANKS))
         for ranks, workers in filter(None, [(self.ranks, self.workers), self.resume_on]):
             ranks = checked("ranks", ranks, whole(1, limits.MAX_VIRTUAL_RANKS if self.virtual else limits.MAX_RANKS))
             workers = checked("workers", workers, whole(0, limits.MAX_WORKERS))
@@ -80,6 +92,11 @@ class Scenario:
                     f"{ranks} ranks with {workers} workers each are more than {limits.MAX_PROCESSES} processes; "
                     "virtual_ranks checks a sampler at any scale"
                 )
+
+    @property
+    def nodes_in_use(self) -> int:
+        """A run whose ranks do not fill the nodes evenly, such as the one with a single rank, stays on one."""
+        return 1 if self.ranks % self.nodes else self.nodes
 
     @property
     def last_batch(self) -> int:
@@ -115,6 +132,12 @@ class Scenario:
 
     def _extras(self) -> list[str]:
         extras = [f"{name}={value!r}" for name, value in self.params]
+        if self.nodes_in_use > 1:
+            extras.append(counted(self.nodes, "node"))
+        if self.control:
+            extras.append("for comparison")
+        if self.mixed_hash_seeds:
+            extras.append("ranks on two hash seeds")
         if self.seeding != "same":
             extras.append(f"seeding {self.seeding}")
         if self.delays:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from repro_loader.errors import UsageError
-from repro_loader.scenario.names import FAMILY_OF
+from repro_loader.scenario.names import finding_name
 from repro_loader.scenario.scenario import Scenario
 
 PREFIX = "rl1."  # the digit is the format's version
@@ -59,10 +59,12 @@ class Replay:
             packed = base64.urlsafe_b64decode(token.removeprefix(PREFIX) + "==")
             inflater = zlib.decompressobj(zdict=_DICTIONARY)
             body = json.loads(inflater.decompress(packed, _MAX_BYTES))
-            if not inflater.eof or body["finding"] not in FAMILY_OF or not body["scenarios"]:
+            if not inflater.eof or not body["scenarios"]:
                 raise ValueError
             scenarios = tuple(_with_params(Scenario.from_json(each), ast.literal_eval) for each in body["scenarios"])
-            replay = cls(body["finding"], tuple(map(str, body["targets"])), dict(body["options"]), scenarios)
+            replay = cls(
+                finding_name(body["finding"]), tuple(map(str, body["targets"])), dict(body["options"]), scenarios
+            )
         except (ValueError, KeyError, TypeError, AttributeError, SyntaxError, RecursionError, zlib.error):
             raise UsageError("the replay token is damaged; copy it again, whole") from None
         for scenario in scenarios:

@@ -14,8 +14,8 @@ from typing import Any
 import cloudpickle
 
 from repro_loader import api
+from repro_loader.engine.adapters import takes_env
 from repro_loader.engine.job import name_of
-from repro_loader.engine.pipeline import takes_env
 from repro_loader.errors import CheckFailed, NotChecked, UsageError
 from repro_loader.investigation.checking import investigate
 from repro_loader.scenario.env import Env

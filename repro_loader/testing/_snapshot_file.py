@@ -1,4 +1,4 @@
-"""A snapshot as stored data. Its digests are those of `trace.digest`, so a change there needs a new format."""
+"""A snapshot as stored data. Its format is the version of its digests, and every version can still be compared."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from repro_loader.errors import UsageError
+from repro_loader.scenario.scenario import DIGEST_VERSION
 
-FORMAT = 1
+_FORMATS = range(1, DIGEST_VERSION + 1)
 
 
 class Row(NamedTuple):
@@ -28,24 +29,27 @@ class Snapshot:
     settings: dict[str, Any]
     versions: dict[str, str]  # never compared: they only help to explain a difference
     rows: list[Row]
+    format: int = DIGEST_VERSION
 
     @classmethod
     def read(cls, path: Path) -> Snapshot:
         try:
             stored = json.loads(path.read_text(encoding="utf-8-sig"))
-            if stored["format"] == FORMAT:
+            if stored["format"] in _FORMATS:
                 rows = [
                     Row(int(row["epoch"]), int(row["rank"]), int(row["first"]), int(row["last"]), dict(row["fields"]))
                     for row in stored["batches"]
                 ]
-                return cls(dict(stored["settings"]), dict(stored["versions"]), rows)
+                return cls(dict(stored["settings"]), dict(stored["versions"]), rows, int(stored["format"]))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UsageError(f"the snapshot {path} cannot be read ({type(error).__name__}: {error})") from None
-        raise UsageError(f"the snapshot {path} has format {stored['format']!r}, and this version reads format {FORMAT}")
+        raise UsageError(
+            f"the snapshot {path} has format {stored['format']!r}, and this version reads 1 to {DIGEST_VERSION}"
+        )
 
     def write(self, path: Path) -> None:
         """Replace the file in one step. Each row is one line, so that a diff shows which batches changed."""
-        head = {"format": FORMAT, "settings": self.settings, "versions": self.versions}
+        head = {"format": self.format, "settings": self.settings, "versions": self.versions}
         lines = [f'  "{name}": {json.dumps(value, sort_keys=True)},' for name, value in head.items()]
         rows = ",\n".join(f"    {json.dumps(row._asdict())}" for row in self.rows)
         draft = path.with_name(f".{path.name}.{os.getpid()}")

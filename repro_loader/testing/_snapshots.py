@@ -12,7 +12,8 @@ from repro_loader.errors import UsageError
 from repro_loader.testing._snapshot_file import Row, Snapshot
 from repro_loader.trace.digest import combine
 from repro_loader.trace.events import Imports
-from repro_loader.trace.trace import Pass, Trace
+from repro_loader.trace.passes import Pass
+from repro_loader.trace.trace import Trace
 
 if sys.version_info >= (3, 11):
     from importlib import metadata
@@ -45,6 +46,9 @@ class Recording:
 
     def differences(self, stored: Snapshot) -> list[str]:
         """Return nothing if the output is as stored, and otherwise the first change and what may explain it."""
+        if stored.format != self._trace.scenario.digests:
+            older = {**self._options, "scenario": self._trace.scenario.but(digests=stored.format)}
+            return Recording(self._target, **older).differences(stored)
         if not (change := self._first_change(stored.rows)):
             return []
         causes = [*_changes(stored.settings, self._settings), *_changes(stored.versions, _versions(stored.versions))]

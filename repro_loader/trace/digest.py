@@ -1,6 +1,6 @@
 """Digests of data. They depend on values, types and shapes, never on an address, a stride or a device.
 
-Snapshots store them, so a change to any digest's value needs a new snapshot format.
+Snapshots store them, so a change to any digest's value needs a new `DIGEST_VERSION`, beside the old ones.
 """
 
 from __future__ import annotations
@@ -9,15 +9,17 @@ import ctypes
 import functools
 import sys
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
-from repro_loader.trace.fields import BY_NAME, BY_TEXT, SCALARS, array_library, is_a, leaves
+from repro_loader.errors import UsageError
+from repro_loader.trace.fields import BY_NAME, BY_TEXT, SCALARS, WHOLE, Opaque, Scope, array_library, is_a, leaves
 
 _MAX_FIELDS = 128
+_DIGEST_LENGTH = 16
 _SHOWN_VALUES = 8
 _SHOWN_CHARACTERS = 100
 
@@ -27,29 +29,44 @@ class Description:
     fields: dict[str, str]
     shown: dict[str, str]
     volume: int  # how many values it holds
+    opaque: dict[str, str]  # the type of each field whose contents could not be read
 
     @property
     def digest(self) -> str:
         return combine(self.fields)
 
+    @property
+    def short_texts(self) -> dict[str, str]:
+        """The values that are their own digests, which costs nothing to show."""
+        return {path: text for path, text in self.fields.items() if len(text) < _DIGEST_LENGTH and not text.isdigit()}
 
-def describe(value: Any, ignore: Collection[str] = (), *, show: bool = False) -> Description:
+
+def describe(value: Any, scope: Scope = WHOLE, *, show: bool = False) -> Description:
     """Digest each field of `value`, and with `show` keep a short readable form of it too."""
     fields: dict[str, str] = {}
     shown: dict[str, str] = {}
+    opaque: dict[str, str] = {}
     volume = 0
-    for path, leaf in leaves(value, ignore):
-        fields[path], size = digest_leaf(leaf)
+    for path, leaf in leaves(value, scope):
+        try:
+            fields[path], size = digest_leaf(leaf, scope)
+            if show and len(shown) < _MAX_FIELDS:
+                shown[path] = preview(leaf)
+        except UsageError:
+            raise
+        except Exception:  # a kind of array that we cannot read is no fault of the pipeline
+            leaf = Opaque(type(leaf).__qualname__)
+            fields[path], size = digest_leaf(leaf)
         volume += size
-        if show and len(shown) < _MAX_FIELDS:
-            shown[path] = preview(leaf)
+        if type(leaf) is Opaque:
+            opaque[path.removesuffix("<contents>").rstrip(".")] = leaf.kind
     if len(fields) > _MAX_FIELDS:
         groups: dict[str, dict[str, str]] = {}
         for path, leaf_digest in fields.items():
             groups.setdefault(path.partition(".")[0], {})[path] = leaf_digest
         whole = len(groups) > _MAX_FIELDS
         fields = {"": combine(fields)} if whole else {name: combine(group) for name, group in groups.items()}
-    return Description(fields, shown, volume)
+    return Description(fields, shown, volume, opaque)
 
 
 def combine(fields: Mapping[str, str]) -> str:
@@ -62,7 +79,7 @@ def _hash(header: str, data: Any = b"") -> str:
     return state.hexdigest()
 
 
-def digest_leaf(leaf: Any, within: tuple[int, ...] = ()) -> tuple[str, int]:
+def digest_leaf(leaf: Any, scope: Scope = WHOLE, within: tuple[int, ...] = ()) -> tuple[str, int]:
     """Return the digest of one field and the number of values in it."""
     if type(leaf) is int and abs(leaf) < 10**14:  # labels and ids, by the million
         return str(leaf), 1
@@ -70,22 +87,23 @@ def digest_leaf(leaf: Any, within: tuple[int, ...] = ()) -> tuple[str, int]:
     if library == "torch":
         return _digest_tensor(leaf)
     if library == "numpy":
-        return _digest_array(leaf, within), leaf.size
+        return _digest_array(leaf, scope, within), leaf.size
     if library:
         return _hash(f"{leaf.mode}{leaf.size}{leaf.getpalette()}", leaf.tobytes()), leaf.width * leaf.height
     if isinstance(leaf, (bytes, bytearray, memoryview)):
         return _hash("bytes", bytes(leaf)), 1
     if isinstance(leaf, (set, frozenset)):
-        return _hash(f"set{sorted(_digest_nested(item, (*within, id(leaf))) for item in leaf)}"), len(leaf)
+        return _hash(f"set{sorted(_digest_nested(item, scope, (*within, id(leaf))) for item in leaf)}"), len(leaf)
     if isinstance(leaf, (list, tuple, deque)):
         return _hash(repr(list(leaf))), len(leaf)
     text = _as_text(leaf)
     # A short value is its own digest, which is quicker and lets a witness show it.
-    return (text if len(text) < 16 else _hash(text)), 1
+    return (text if len(text) < _DIGEST_LENGTH else _hash(text)), 1
 
 
-def _digest_nested(value: Any, within: tuple[int, ...]) -> str:
-    return combine({path: digest_leaf(leaf, within)[0] for path, leaf in leaves(value, (), within)})
+def _digest_nested(value: Any, scope: Scope, within: tuple[int, ...]) -> str:
+    scope = Scope(version=scope.version)  # paths in here are not those that the user names
+    return combine({path: digest_leaf(leaf, scope, within)[0] for path, leaf in leaves(value, scope, within)})
 
 
 def _as_text(leaf: Any) -> str:
@@ -103,7 +121,7 @@ def _as_text(leaf: Any) -> str:
     return "{}" if isinstance(leaf, Mapping) else f"<{type(leaf).__qualname__}>"
 
 
-def _digest_array(array: Any, within: tuple[int, ...]) -> str:
+def _digest_array(array: Any, scope: Scope, within: tuple[int, ...]) -> str:
     numpy = sys.modules["numpy"]
     header = f"array{array.dtype.str}{array.shape}"
     if is_a(array, "numpy.ma", "MaskedArray"):
@@ -119,14 +137,16 @@ def _digest_array(array: Any, within: tuple[int, ...]) -> str:
     else:
         flat = numpy.ascontiguousarray(array).reshape(-1)
         return _hash(header, flat.view("u1") if flat.nbytes else b"")
-    return _hash(header + _digest_nested(parts, (*within, id(array))))
+    return _hash(header + _digest_nested(parts, scope, (*within, id(array))))
 
 
-def _dense_parts(tensor: Any) -> list[Any]:
+def dense_parts(tensor: Any) -> list[Any]:
     """Return plain CPU tensors that hold all the values."""
     torch = sys.modules["torch"]
     if tensor.is_nested:
-        return [part for item in tensor.unbind() for part in _dense_parts(item)]
+        return [part for item in tensor.unbind() for part in dense_parts(item)]
+    if is_a(tensor, "torch.masked", "MaskedTensor"):  # what lies under the mask is undefined
+        return [*dense_parts(tensor.get_mask()), *dense_parts(tensor.to_tensor(0))]
     if tensor.is_meta:
         return []
     tensor = tensor.detach().cpu() if tensor.requires_grad or not tensor.is_cpu else tensor
@@ -146,13 +166,19 @@ def _bytes_type(length: int) -> Any:
     return ctypes.c_char * length  # ctypes forgets the type at the next collection, and making one is slow
 
 
+def memory_of(dense: Any) -> Any:
+    """Return the bytes of a contiguous CPU tensor in place, which are good for as long as it lives.
+
+    `Tensor.numpy()` would forbid resizing the user's storage for good, and lacks some dtypes.
+    """
+    return _bytes_type(dense.nbytes).from_address(address) if (address := dense.data_ptr()) else b""
+
+
 def _digest_tensor(tensor: Any) -> tuple[str, int]:
     digest, size = f"{tensor.dtype}{'nested' if tensor.is_nested else tuple(tensor.shape)}", 0
-    for part in _dense_parts(tensor):
-        # Read in place: `Tensor.numpy()` would forbid resizing the user's storage for good, and lacks some dtypes.
+    for part in dense_parts(tensor):
         dense = part.contiguous()
-        memory = _bytes_type(dense.nbytes).from_address(address) if (address := dense.data_ptr()) else b""
-        digest, size = _hash(f"{digest}{tuple(part.shape)}", memory), size + part.numel()
+        digest, size = _hash(f"{digest}{tuple(part.shape)}", memory_of(dense)), size + part.numel()
     return digest, size
 
 
@@ -160,7 +186,7 @@ def preview(leaf: Any) -> str:
     """Return a short form of one field for a witness."""
     library = array_library(leaf)
     if library == "torch":
-        parts = _dense_parts(leaf)
+        parts = dense_parts(leaf)
         if not parts or (parts[-1].dtype.itemsize < 2 and parts[-1].is_floating_point()):
             return f"<{leaf.dtype} tensor>"
         return _preview_values(parts[-1])

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from repro_loader.trace.packing import Numbers
+from repro_loader.trace.rows import INDEX, Column, Rows
 
 
 @dataclass(kw_only=True)
@@ -35,6 +34,14 @@ class Built(Event):
     adapted: bool = False  # an instance, whose workers and sampler the harness overrode
     has_set_epoch: bool = False
     state: str = ""  # who wrote its state_dict: "own", "library" (an inner part's), or "" if it has none
+    single_use: bool = False  # an iterator, which owes no second epoch
+
+
+@dataclass
+class Placed(Event):
+    """The rank runs on one of several nodes."""
+
+    node: str
 
 
 @dataclass
@@ -54,19 +61,16 @@ class EpochStart(Event):
 @dataclass
 class EpochEnd(Event):
     epoch: int
-    truncated: bool = False
-    steps: int | None = None  # the batches in the whole epoch, if it was skimmed or swept to its end
-    skimmed: Sequence[int] = ()  # a digest of each batch that was read after the recorded ones
-    read_to_end: bool = True
+    truncated: bool = False  # it was not read to its end
 
 
 @dataclass
-class Sweep(Event):
-    """Ids of the samples of a long epoch, as numbers. One reader's events of one pass are joined as they are read."""
+class Listed(Event):
+    """All the indices that a sampler gives in an epoch, whether or not they were loaded."""
 
-    kind: str  # "index", "key", "hashed key" or "content"
-    numbers: Numbers
-    reader: int = 0  # numbers a process's passes from 1; with 0, these are all the rank's ids
+    epoch: int
+    rows: Rows
+    sizes: Column  # of its batches
 
 
 @dataclass
@@ -95,8 +99,11 @@ class ResumeAware(Event):
 
 
 @dataclass
-class EmptyPass(Event):
-    """After a restore between epochs, the first pass gave nothing and the harness iterated again."""
+class ProbeFailed(Event):
+    """A probe raised, and was switched off."""
+
+    probe: str
+    error: str
 
 
 @dataclass
@@ -149,6 +156,7 @@ class Loader(Event):
     start: str = "fork"
     batch_size: int | None = None
     drop_last: bool = False
+    batched: bool = True  # it collates samples; otherwise each of its items may be a whole batch
     pins: bool = False
     in_order: bool = True
     size: int | None = None
@@ -169,10 +177,23 @@ class Fetch(Event):
     """A reader loaded and collated one batch."""
 
     digest: str
-    samples: list[Sample]
+    rows: Rows  # one for each sample, as it was before collation
     number: int = 0
     began: int = 0
     draws: list[Draw] = field(default_factory=list)
+    detailed: bool = True
+
+    @property
+    def samples(self) -> list[Sample]:
+        indices = self.rows.columns.get(INDEX)
+        return [
+            Sample(
+                position=None if indices is None else int(indices[row]),
+                fields={path: str(self.rows.columns[path][row]) for path in self.rows.fields},
+                shown=self.rows.shown.get(row, {}),
+            )
+            for row in range(self.rows.count)
+        ]
 
 
 @dataclass
@@ -191,7 +212,24 @@ class Batch(Event):
     fields: dict[str, str] = field(default_factory=dict)
     shown: dict[str, str] = field(default_factory=dict)
     volume: int = 1  # how many values it holds
-    ids: list[str] | None = None  # from `key`, or a sampler's indices
+    rows: Rows | None = None  # the batch cut into rows, unless it cannot be or torch stacked it from the samples
+    keys: Rows | None = None  # from `key`, or a sampler's indices
+    detailed: bool = True
+
+
+@dataclass
+class Undigested(Event):
+    """The contents of a field could not be read."""
+
+    path: str
+    kind: str
+
+
+@dataclass
+class Ignored(Event):
+    """A name in `ignore` matched a field."""
+
+    name: str
 
 
 @dataclass
@@ -208,44 +246,12 @@ class Parameters(Event):
     drawable: dict[str, dict[str, Any]]  # "choices", or an int's "ge", "le" and "multiple_of"
 
 
-# Virtual ranks. `example` numbers the scenarios that one process was given.
+# Virtual ranks
 
 
 @dataclass
-class IdCounts(Event):
-    """One epoch's ids over all readers. The `usual_` fields are those of the smallest scenario that runs."""
-
-    example: int
-    epoch: int
-    steps: list[int]
-    declared: list[int | None]
-    batch: int
-    drop_last: bool
-    readers: int
-    repeats: int
-    missing: int
-    smallest_share: int
-    usual_readers: int
-    usual_size: int
-    usual_delivered: int
-    usual_repeats: int
-    usual_missing: int
-    usual_own_repeats: bool
-    usual_new: int  # ids that its first epoch did not have
-    same_multiset: bool
-    twins: list[str]  # two readers with the very same ids
-    repeated: dict[str, list[str]]  # a few ids, each with readers that gave it
-    absent: list[int]
-    idle_members: dict[str, float]  # of a ConcatDataset, each with the samples that its size would give it
-
-
-@dataclass
-class VirtualFailure(Event):
-    example: int
-    error: str
-    skipped: bool
-    traceback: str
-    site: str
+class NextScenario(Event):
+    """The events that follow are those of the next virtual scenario."""
 
 
 @dataclass
@@ -314,13 +320,21 @@ class LockWait(Event):
 class Devices(Event):
     simulated: bool
     own: int = 0  # the rank's device
-    host: str = ""
 
 
 @dataclass
 class DeviceUse(Event):
     action: str
     device: int  # numbered across the host, whichever devices the rank can see
+    site: str = ""
+
+
+@dataclass
+class NoSuchDevice(Event):
+    """A rank asked for a device that its node does not have."""
+
+    device: int
+    count: int
     site: str = ""
 
 
@@ -345,12 +359,14 @@ class Overwritten(Event):
 
 @dataclass
 class Reread(Event):
-    """Data was read twice with the same randomness."""
+    """Data was read more than once, and what is stored was compared before and after."""
 
-    changed: str | None = None  # the stored value that the read changed, if the two reads differed
-    field: str = ""
+    changed: str | None = None  # the stored value that reading changes
+    field: str = ""  # where two reads with the same randomness differed, the field; `first` and `second` are its values
     first: str = ""
     second: str = ""
+    of_store: bool = False  # the two values are those of the stored value instead
+    doubt: str = ""  # why a change cannot be ruled out
 
 
 @dataclass
@@ -368,9 +384,8 @@ class PickleTrial(Event):
 
 @dataclass
 class Census(Event):
-    moment: str  # "start", "epoch" or "discarded"
-    counts: dict[str, int]
-    examples: dict[str, str] = field(default_factory=dict)
+    moment: str  # "epoch" or "discarded"
+    held: dict[str, dict[str, int]]  # by kind, such as descriptors, how many there are of each description
 
 
 @dataclass

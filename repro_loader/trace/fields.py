@@ -11,11 +11,13 @@ import types
 import uuid
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from repro_loader.errors import UsageError
 from repro_loader.scenario.limits import MAX_DEPTH
+from repro_loader.scenario.scenario import DIGEST_VERSION
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 BY_TEXT = (enum.Enum, PurePath, range, slice, uuid.UUID, decimal.Decimal, datetime.date, datetime.timedelta)
@@ -28,6 +30,9 @@ _ARRAYS = {("torch", "Tensor"), ("numpy", "ndarray"), ("numpy", "generic"), ("PI
 _MOST_REPEATS = 1000
 # A longer run of scalars is one value, such as a list of tokens, rather than a record.
 _LONGEST_RECORD = 8
+_LOWEST_ADDRESS = 2**24
+_DIGESTED_WHOLE = ("numpy", "torch.masked", "torch.nested")  # their attributes are the workings of the array itself
+_WITHOUT_DATA = ("_thread", "weakref")
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
@@ -50,7 +55,12 @@ def array_library(value: Any) -> str | None:
 
 @functools.lru_cache(maxsize=1024)
 def _is_leaf(kind: Any) -> bool:
-    return issubclass(kind, _WHOLE) or _library_of(kind) is not None
+    return issubclass(kind, (*_WHOLE, Opaque)) or _library_of(kind) is not None
+
+
+def is_leaf(value: Any) -> bool:
+    kind: Any = type(value)
+    return _is_leaf(kind)
 
 
 def is_array(value: Any) -> bool:
@@ -74,35 +84,80 @@ def attributes(value: Any) -> dict[str, Any]:
         return found
 
 
-def leaves(value: Any, ignore: Collection[str] = (), within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+class Opaque(NamedTuple):
+    """Stands for contents that cannot be read, such as those of an open file."""
+
+    kind: str
+
+
+@dataclass(frozen=True)
+class Scope:
+    """How much of a value counts."""
+
+    ignore: Collection[str] = ()
+    version: int = DIGEST_VERSION  # version 1 lacks what `_annexes` finds
+    ignored: set[str] = field(default_factory=set, compare=False)  # the names in `ignore` that have matched so far
+
+    def leaves_out(self, path: str) -> bool:
+        matching = [name for name in self.ignore if _matches(path, name)]
+        self.ignored.update(matching)
+        return bool(matching)
+
+
+WHOLE = Scope()
+
+
+def leaves(value: Any, scope: Scope = WHOLE, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Yield `(path, leaf)`. `within` holds the ids of the containers around `value`, to stop at cycles."""
     stack = [("", value, within)]
     opened: dict[int, tuple[int, Any]] = {}  # each container's number; it is kept so that its id stays its own
     repeats = 0
     while stack:
         path, item, outer = stack.pop()
-        if ignore and any(_matches(path, name) for name in ignore):
+        if scope.ignore and scope.leaves_out(path):
             continue
-        if _is_leaf(type(item)):  # type: ignore[arg-type]
-            yield path, item
+        whole = _is_leaf(type(item))  # type: ignore[arg-type]
+        if whole and not (is_array(item) and getattr(item, "__dict__", None)):
+            yield path, "<address>" if type(item) is int and _is_address(path, item, scope) else item
         elif id(item) in outer:
             yield path, "<cycle>"
-        elif id(item) in opened and (repeats := repeats + 1) > _MOST_REPEATS:
+        elif id(item) in opened and not whole and (repeats := repeats + 1) > _MOST_REPEATS:
             yield path, f"<container {opened[id(item)][0]}>"
         elif len(outer) >= MAX_DEPTH:
-            field = ".".join(path.split(".")[:3])
-            raise UsageError(f"the field {field}... is nested more than {MAX_DEPTH} deep; leave it out with ignore=")
-        elif children := list(_children(item)):
-            opened.setdefault(id(item), (len(opened), item))
-            inner = (*outer, id(item))
-            stack += [(f"{path}.{name}" if path else name, child, inner) for name, child in reversed(children)]
+            name = ".".join(path.split(".")[:3])
+            raise UsageError(f"the field {name}... is nested more than {MAX_DEPTH} deep; leave it out with ignore=")
         else:
-            yield path, item
+            parts = [] if whole else children(item)
+            if parts:
+                opened.setdefault(id(item), (len(opened), item))
+            else:
+                yield path, item
+            if scope.version > 1 and type(item) not in (tuple, list, dict):
+                parts += _annexes(item)
+            inner = (*outer, id(item))
+            stack += [(joined(path, name), child, inner) for name, child in reversed(parts)]
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def _is_address(path: str, number: int, scope: Scope) -> bool:
+    """MONAI's tensors privately note the `id()` of each transform that they went through, which is no data."""
+    return number >= _LOWEST_ADDRESS and path.endswith(".id") and "._" in f".{path}" and scope.version > 1
 
 
 def _matches(path: str, name: str) -> bool:
     # A named field is ignored at any depth, since collation may wrap it in a list.
     return path == name or (not name.isdigit() and path.endswith(f".{name}"))
+
+
+def children(value: Any) -> list[tuple[str, Any]]:
+    """Return the named parts of a container or an object."""
+    try:
+        return list(_children(value))
+    except Exception:  # a container of the user's may raise anything
+        return [("<contents>", Opaque(type(value).__qualname__))]
 
 
 def _children(value: Any) -> Iterable[tuple[str, Any]]:
@@ -119,16 +174,62 @@ def _children(value: Any) -> Iterable[tuple[str, Any]]:
     elif isinstance(value, (list, tuple, deque)):
         if len(value) <= _LONGEST_RECORD or not all(type(item) in SCALARS for item in value):
             yield from ((str(number), item) for number, item in enumerate(value))
-    elif is_a(value, "pandas", "DataFrame") or is_a(value, "pandas", "Series"):
+    elif is_frame(value):
         yield from value.to_dict().items() if value.ndim == 1 else _children(value.to_dict("list"))
-    else:
-        yield from (attributes(value) or _pickled_state(value)).items()
+    elif own := attributes(value):
+        yield from own.items()
+    elif isinstance(recipe := _pickled(value), tuple):
+        yield "<state>", recipe[1:3]
 
 
-def _pickled_state(value: Any) -> dict[str, Any]:
-    """An object written in C shows its contents only to pickle."""
+def is_frame(value: Any) -> bool:
+    return is_a(value, "pandas", "DataFrame") or is_a(value, "pandas", "Series")
+
+
+def _annexes(value: Any) -> list[tuple[str, Any]]:
+    """Return what a value holds beside its items, or beside its attributes."""
+    if is_frame(value):
+        labels = {"<index>": value.index.tolist(), "<attrs>": value.attrs}
+        if value.ndim == 1:  # labels may repeat, and then they do not lead to every value
+            return [*labels.items(), ("<name>", value.name), ("<values>", value.tolist())]
+        hidden = value.loc[:, value.columns.duplicated(keep="last")].to_numpy(object)
+        return [*labels.items(), ("<columns>", value.columns.tolist()), ("<values>", hidden)]
+    if is_array(value):
+        has_own_digest = array_library(value) == "PIL.Image" or type(value).__module__.startswith(_DIGESTED_WHOLE)
+        return [] if has_own_digest else list(attributes(value).items())
+    if isinstance(value, dict):  # one whose keys are also its attributes holds nothing more
+        return [(name, item) for name, item in attributes(value).items() if dict.get(value, name) is not item]
+    if isinstance(value, (list, tuple, deque)):
+        return list(attributes(value).items())
+    if isinstance(value, Mapping) or type(value).__module__ in _WITHOUT_DATA:
+        return []
+    if attributes(value) and not _is_native(type(value)):  # type: ignore[arg-type]
+        return []
+    recipe = _pickled(value)
+    if recipe is None:
+        return [("<contents>", Opaque(type(value).__qualname__))]
+    if isinstance(recipe, str):
+        return [("<name>", recipe)]
+    state = recipe[2] if len(recipe) > 2 else None
+    if attributes(value):  # pickle's state holds them again
+        parts = state if isinstance(state, tuple) else [state]
+        return [("<state>", (recipe[1], [part for part in parts if not _are_attributes(part, value)]))]
+    return []
+
+
+def _are_attributes(state: Any, value: Any) -> bool:
+    return isinstance(state, dict) and state.keys() <= attributes(value).keys()
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_native(kind: type) -> bool:
+    """Tell whether a base class is written in C, so that an instance may hold more than its attributes."""
+    return any(isinstance(vars(base).get("__new__"), types.BuiltinFunctionType) for base in kind.__mro__[:-1])
+
+
+def _pickled(value: Any) -> Any:
+    """An object written in C shows its contents only to pickle. Return None if it refuses."""
     try:
-        recipe = value.__reduce_ex__(4)
-    except Exception:  # an opaque handle: only its type counts
-        return {}
-    return {} if isinstance(recipe, str) else {"<state>": recipe[1:3]}
+        return value.__reduce_ex__(4)
+    except Exception:
+        return None

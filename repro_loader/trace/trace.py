@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+from repro_loader.scenario.layout import Layout
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.events import (
     Batch,
@@ -21,11 +21,12 @@ from repro_loader.trace.events import (
     Finished,
     Hang,
     Loader,
+    Placed,
     Sample,
     SectionVisit,
-    Sweep,
     Yielded,
 )
+from repro_loader.trace.passes import Pass, arrange
 
 E = TypeVar("E", bound=Event)
 
@@ -38,29 +39,6 @@ class Delivery(NamedTuple):
     worker: int | None
     batch: int
     sample: Sample
-
-
-@dataclass
-class Pass:
-    """What one rank did in one epoch."""
-
-    rank: int
-    epoch: int
-    batches: list[Batch] = field(default_factory=list)
-    fetches: list[Fetch] = field(default_factory=list)  # the delivered ones, in the order of delivery
-    direct: bool = True  # `fetches[i]` is `batches[i]`; otherwise the user's code changed the batches in between
-    declared: int | None = None
-    ended: bool = False
-    truncated: bool = False  # the epoch is longer than `batches`
-    read_to_end: bool = False
-    skimmed: Sequence[int] = ()  # a digest of each later batch that was read
-    steps: int | None = None  # the batches in the whole epoch, where that is known
-    sweeps: list[Sweep] = field(default_factory=list)  # all the ids of a long epoch, for the rank or for each reader
-
-    def deliveries(self) -> Iterator[Delivery]:
-        for number, fetch in enumerate(self.fetches):
-            for sample in fetch.samples:
-                yield Delivery(self.epoch, self.rank, fetch.worker, number, sample)
 
 
 @dataclass(eq=False, repr=False)
@@ -76,7 +54,16 @@ class Trace:
     findings: dict[str, str] = field(default_factory=dict)  # those that it shows, each "error", "warning" or "allowed"
 
     def __post_init__(self) -> None:
-        self.groups = self.groups or range(self.scenario.ranks)
+        self.layout = Layout.of(self.scenario, self.groups)
+        self._starts: dict[int, list[EpochStart]] = {}
+        for event in self.events:
+            if isinstance(event, EpochStart):
+                self._starts.setdefault(event.rank, []).append(event)
+        self.epochs = arrange(self.events, self.scenario.ranks, self.epoch_of)  # as `epochs[epoch][rank]`
+        # The passes now hold what these said, in far less memory.
+        self.events = [event for event in self.events if not _is_only_for_passes(event)]
+        if self.built.single_use:
+            self.epochs[1:] = [passes for passes in self.epochs[1:] if any(each.read for each in passes)]
 
     def __repr__(self) -> str:
         return f"<Trace of {self.scenario}: {len(self.events)} events>"
@@ -98,7 +85,15 @@ class Trace:
 
     @property
     def truncated(self) -> bool:
+        """Whether some epoch was not read to its end."""
         return any(end.truncated for end in self.of(EpochEnd))
+
+    @property
+    def hang_may_be_ours(self) -> bool:
+        """Whether it hung after the harness had departed from a plain run in a way that the pipeline can notice."""
+        ranks_cut_short = {end.rank for end in self.of(EpochEnd) if end.truncated}
+        left_others = self.built.kind == "loop" and 0 < len(ranks_cut_short) < self.scenario.ranks
+        return bool(self.of(Hang)) and (self.scenario.experiment not in (None, "scout") or left_others)
 
     @property
     def built(self) -> Built:
@@ -112,7 +107,37 @@ class Trace:
     @property
     def samples(self) -> list[Delivery]:
         """Every delivered sample that a DataLoader fetched, by epoch and rank."""
-        return [delivery for passes in self.epochs for each in passes for delivery in each.deliveries()]
+        return [
+            Delivery(each.epoch, each.rank, fetch.worker, number, sample)
+            for each in self.passes
+            for number, fetch in enumerate(each.fetches)
+            for sample in fetch.samples
+        ]
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [each for passes in self.epochs for each in passes]
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.layout.data_ranks > 1
+
+    def data_passes(self, epoch: int) -> list[Pass]:
+        """Return an epoch's passes, one for each group of replicas."""
+        return [self.epochs[epoch][rank] for rank in self.layout.first_ranks]
+
+    def loaders_in(self, epoch: int) -> list[Loader]:
+        """Return the loaders that began in an epoch, or else the earlier ones, which may still be going on."""
+        began = {rank: starts[0].time for rank, starts in self._starts.items()}
+        own = [each for each in self.of(Loader) if each.time > began.get(each.rank, 0) and self.epoch_of(each) == epoch]
+        return own or self.of(Loader)
+
+    def node_of(self, event: Event) -> str:
+        return self._nodes.get(event.rank, "")
+
+    @cached_property
+    def _nodes(self) -> dict[int, str]:
+        return {placed.rank: placed.node for placed in self.of(Placed)}
 
     @property
     def workers(self) -> int | None:
@@ -130,58 +155,6 @@ class Trace:
         passed = bisect_right(starts, event.time, key=lambda start: start.time)
         return starts[passed - 1].epoch if passed else 0
 
-    @cached_property
-    def _starts(self) -> dict[int, list[EpochStart]]:
-        found: dict[int, list[EpochStart]] = {}
-        for start in self.of(EpochStart):
-            found.setdefault(start.rank, []).append(start)
-        return found
 
-    @cached_property
-    def epochs(self) -> list[list[Pass]]:
-        """The passes, as `epochs[epoch][rank]`."""
-        starts = self.of(EpochStart)
-        ranks = max([self.scenario.ranks, *(start.rank + 1 for start in starts)])
-        count = max((start.epoch + 1 for start in starts), default=0)
-        table = [[Pass(rank, epoch) for rank in range(ranks)] for epoch in range(count)]
-        for start in starts:
-            table[start.epoch][start.rank].declared = start.declared
-        for end in self.of(EpochEnd):
-            each = table[end.epoch][end.rank]
-            each.ended, each.truncated, each.read_to_end = True, end.truncated, end.read_to_end
-            each.skimmed, each.steps = end.skimmed, end.steps
-        for sweep in sorted(self.of(Sweep), key=lambda sweep: (bool(sweep.reader), sweep.worker or 0)):
-            each = table[self.epoch_of(sweep)][sweep.rank]
-            # What readers fetched is what was delivered only if the pass got to its end.
-            is_whole = not sweep.reader or (each.read_to_end and all(other.reader for other in each.sweeps))
-            each.sweeps += [sweep] * (each.truncated and is_whole)
-        for batch in self.of(Batch):
-            table[batch.epoch][batch.rank].batches.append(batch)
-        for each in (passes := [each for passes in table for each in passes]):
-            each.steps = len(each.batches) if each.ended and not each.truncated else each.steps
-        self._link_fetches(passes)
-        return table
-
-    def _link_fetches(self, passes: list[Pass]) -> None:
-        """Match batches to fetches by content, which works whatever lies between the loader and the loop."""
-        yielded = defaultdict(list)
-        for event in self.of(Yielded):
-            yielded[event.rank, self.epoch_of(event)].append(event.digest)
-        waiting: dict[tuple[int, str], deque[Fetch]] = defaultdict(deque)
-        # Workers deliver in turn, which settles the order among batches of equal content.
-        for fetch in sorted(self.of(Fetch), key=lambda fetch: (self.epoch_of(fetch), fetch.number, fetch.worker or 0)):
-            waiting[fetch.rank, fetch.digest].append(fetch)
-
-        def take(each: Pass, digests: Iterable[str]) -> Iterator[Fetch]:
-            for digest in digests:
-                queue = waiting[each.rank, digest]
-                while len(queue) > 1 and self.epoch_of(queue[0]) < each.epoch == self.epoch_of(queue[-1]):
-                    queue.popleft()  # prefetched in an earlier epoch and never delivered
-                if queue:
-                    # The last one stays, since a wrapper may deliver a batch again.
-                    yield queue.popleft() if len(queue) > 1 else queue[0]
-
-        for each in passes:
-            digests = [batch.digest for batch in each.batches]
-            each.direct = all(waiting[each.rank, digest] for digest in digests)
-            each.fetches = list(take(each, digests if each.direct else yielded[each.rank, each.epoch]))
+def _is_only_for_passes(event: Event) -> bool:
+    return isinstance(event, Yielded) or (isinstance(event, (Batch, Fetch)) and not event.detailed)

@@ -7,14 +7,13 @@ from itertools import zip_longest
 from typing import NamedTuple
 from zlib import crc32
 
-from repro_loader.checks import families, verdict
+from repro_loader.checks import judging, registry
 from repro_loader.checks.evidence import Evidence
-from repro_loader.report.catalog import FIXES
-from repro_loader.scenario.names import FAMILY_OF
+from repro_loader.investigation import verdict
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace import events
-from repro_loader.trace.packing import Numbers
+from repro_loader.trace.rows import INDEX, KEY, Rows, column_of
 from repro_loader.trace.trace import Trace
 
 SHUFFLER = "torch.Generator made at sampler.py:5"
@@ -30,6 +29,7 @@ class At:
 
     def __init__(self, scenario, rank, epoch, worker=None, step=0):
         vars(self).update(vars(scenario), rank=rank, epoch=epoch, worker=worker, step=step)
+        self.local_rank = rank % (scenario.ranks // scenario.nodes_in_use)
 
     def is_nudged(self, generator):
         return self.generator in (generator, "*")
@@ -77,9 +77,12 @@ class Pipeline:
     loader: Callable = lambda at: {}
     extra: Callable = lambda at: []  # events at the end of each rank
     built: dict = field(default_factory=dict)
-    sweep_kind: str = ""
+    cut: Callable | None = None  # gives which of a batch's samples the loop receives as rows; None if it cannot be cut
 
     def run(self, scenario, replicas=1):
+        return trace(self.events(scenario), scenario, groups=[rank // replicas for rank in range(scenario.ranks)])
+
+    def events(self, scenario):
         happened, ranks = [], scenario.resume_on[0] if scenario.resume_on else scenario.ranks
         for rank in range(ranks):
             own = [events.Built(**{"kind": "loader", **self.built})]
@@ -88,7 +91,7 @@ class Pipeline:
             for event in (*own, *self.extra(At(scenario, rank, scenario.epochs))):
                 event.rank = rank
                 happened.append(event)
-        return trace(happened, scenario, groups=[rank // replicas for rank in range(ranks)])
+        return happened
 
     def _batches(self, scenario, rank, epoch):
         """Return `(worker, values)` in the order of delivery."""
@@ -112,23 +115,19 @@ class Pipeline:
             layout = {"stream": True} if self.stream else {"size": self.size, "parts": [self.size]}
             layout |= {"workers": at.workers, "start": at.start, "batch_size": self.batch, "drop_last": self.drop_last}
             yield events.Loader(**{**layout, **self.loader(at)})
-        fetches = []
-        for number, (worker, values) in enumerate(batches[: None if scenario.sweep else scenario.last_batch]):
+        # A stream cannot list its samples, so a run that needs them all reads it to its end.
+        read = batches if scenario.sweep and self.stream else batches[: scenario.last_batch]
+        for number, (worker, values) in enumerate(read):
             step = steps[worker] = steps.get(worker, -self.batch) + self.batch
-            fetches.append(self._fetch(scenario, rank, epoch, worker, step, number, values))
-        for fetch, (_, values) in zip(fetches[: scenario.max_batches], batches, strict=False):
-            yield from self._delivery(at, fetch, values)
-        if len(batches) <= scenario.max_batches:
-            yield events.EpochEnd(epoch)
-            return
-        if scenario.sweep:
-            yield from self._sweeps(fetches, batches)
-        skimmed = [crc32(fetch.digest.encode()) for fetch in fetches[scenario.max_batches : scenario.last_batch]]
-        to_end = len(batches) <= scenario.last_batch
-        yield events.EpochEnd(epoch, True, len(batches) if to_end or scenario.sweep else None, skimmed, to_end)
+            yield from self._delivery(scenario, rank, epoch, worker, step, number, values)
+        if scenario.sweep and len(read) < len(batches):
+            listed = [value for _, values in batches for value in values]
+            rows = Rows(len(listed), {KEY if self.keyed else INDEX: column_of(listed)})
+            yield events.Listed(epoch, rows, column_of([len(values) for _, values in batches]))
+        yield events.EpochEnd(epoch, truncated=len(read) < len(batches))
 
-    def _fetch(self, scenario, rank, epoch, worker, step, number, values):
-        samples, draws = [], []
+    def _delivery(self, scenario, rank, epoch, worker, step, number, values):
+        samples, draws, detailed = [], [], number < scenario.max_batches
         for place, value in enumerate(values):
             at = At(scenario, rank, epoch, worker, step + place)
             fields = {path: str(content) for path, content in self.fields(at, value).items()}
@@ -137,24 +136,30 @@ class Pipeline:
                 draws.append(events.Draw(noise.name, state, noise.fresh, step=place))
                 if noise.used:
                     fields["x"] = str(crc32(repr((fields.get("x"), value, state)).encode()))
-            samples.append(events.Sample(None if self.stream else value, fields, fields))
-        digest = repr([sample.fields for sample in samples])
-        return events.Fetch(digest, samples, number, draws=draws, worker=worker, pid=100 * rank + (worker or 0))
-
-    def _delivery(self, at, fetch, values):
-        fields = {path: " ".join(each.fields[path] for each in fetch.samples) for path in fetch.samples[0].fields}
-        volume = len(values) * (self.volume(at) if self.volume else 1)
+            samples.append(fields)
+        at, digest, rows = At(scenario, rank, epoch), repr(samples), Rows.of(samples, samples)
         if self.visible:
-            yield from (fetch, events.Yielded(fetch.digest))
-        ids = list(map(str, values)) if self.keyed else None
-        yield events.Batch(at.epoch, "wrapped" * bool(self.volume) + fetch.digest, fields, fields, volume, ids)
+            rows.columns |= {} if self.stream else {INDEX: column_of(values)}
+            yield events.Fetch(digest, rows, number, 0, draws, detailed, worker=worker, pid=100 * rank + (worker or 0))
+            yield events.Yielded(digest)
+        elif draws:
+            yield events.RankDraws(draws)
+        received = self.cut(at, samples) if self.cut else samples
+        fields = {path: " ".join(each[path] for each in received) for path in samples[0]}
+        yield events.Batch(
+            epoch,
+            digest="wrapped" * bool(self.volume) + digest,
+            fields=fields,
+            shown=fields if detailed else {},
+            volume=len(received) * (self.volume(at) if self.volume else 1),
+            rows=Rows.of(received, received) if self.cut else None,
+            keys=Rows(len(values), {KEY: column_of(values)}) if self.keyed else None,
+            detailed=detailed,
+        )
 
-    def _sweeps(self, fetches, batches):
-        kind, readers = self.sweep_kind or ("key" if self.keyed else "content" if self.stream else "index"), {}
-        for fetch, (worker, values) in zip(fetches, batches, strict=True):
-            numbers = [crc32(repr(each.fields).encode()) for each in fetch.samples] if kind == "content" else values
-            readers.setdefault(worker if self.stream else None, []).extend(numbers)
-        return [events.Sweep(kind, Numbers("q", numbers), worker=worker) for worker, numbers in readers.items()]
+
+def whole(at, samples):
+    return samples
 
 
 def trace(happened=(), scenario=None, **others):
@@ -169,7 +174,7 @@ class Outcome:
 
     def __init__(self, statements, options=None, evidence=None):
         self.evidence = evidence
-        self.verdict = verdict.decide(statements, options or Options(), FAMILY_OF)
+        self.verdict = verdict.decide(statements, options or Options(), registry.FINDINGS)
         self.found = {each.fact.name: each.severity for each in self.verdict.findings}
         self.notes = " ".join(self.verdict.notes)
 
@@ -178,7 +183,6 @@ class Outcome:
         assert self.found == {name: severity}
         fact = self.verdict.findings[0].fact
         assert words in fact.message
-        assert fact.cause in (*FIXES, "")
         return fact
 
     def passed(self, *names):
@@ -200,10 +204,14 @@ def scenarios_of(fact):
     return [each.scenario for each in fact.runs]
 
 
+def judge(evidence, family):
+    return judging.judge(evidence, [check for check in registry.CHECKS if check.family == family])
+
+
 def judged(family, *traces, **options):
     """Judge these traces, and make no other run."""
     evidence = Evidence(Options(**options), traces)
-    return Outcome(families.judge(evidence, [family]), evidence.options, evidence)
+    return Outcome(judge(evidence, family), evidence.options, evidence)
 
 
 def checked(family, pipeline, *scenarios, **options):
@@ -211,6 +219,6 @@ def checked(family, pipeline, *scenarios, **options):
     evidence, todo = Evidence(Options(**options)), scenarios
     while todo:
         evidence.add([pipeline.run(scenario, evidence.options.replicas) for scenario in todo])
-        statements, todo = families.judge(evidence, [family]), evidence.wanted
+        statements, todo = judge(evidence, family), evidence.wanted
         assert len(evidence.traces) < 50, "the checks never stop asking"
     return Outcome(statements, evidence.options, evidence)

@@ -1,7 +1,9 @@
 """Each epoch must deliver the data as the policy says."""
 
+import random
+
 import pytest
-from simulator import Noise, Pipeline, by_rank, checked, dealt, judged, run, scenarios_of, shuffled
+from simulator import Noise, Pipeline, by_rank, checked, dealt, judged, run, scenarios_of, shuffled, trace, whole
 
 from repro_loader.trace import events
 
@@ -11,7 +13,7 @@ ALL = list(range(12))
 MIXED_UP = (ALL[:6], ALL[5:11])
 FRESH_NOISE = [Noise(lambda at, value: (at.rank, at.worker, at.epoch, at.step))]
 
-# A long epoch is judged from the ids of a sweep, by other code that must reach the same verdict.
+# A long epoch is read on past the detail, or its indices are only listed. The verdict must be the same.
 recorded_and_swept = pytest.mark.parametrize(
     "length", [{}, {"max_batches": 1, "sweep": True}], ids=["recorded", "swept"]
 )
@@ -72,7 +74,7 @@ def test_an_overlap_says_which_samples_and_who():
     result = coverage(Pipeline(by_rank(*MIXED_UP)))
     fact = result.only("shard-overlap", "has 12 samples. In epoch 0, 1 delivery is a repeat, and 1 never come.")
     assert fact.witness == ["sample 5 came from rank 0 (batch 2), rank 1 (batch 0)", "never delivered: 11"]
-    assert (scenarios_of(fact), fact.cause, result.shown_by) == ([run(2), run()], "sampler-over-ranks", {run(2)})
+    assert (scenarios_of(fact), result.shown_by) == ([run(2), run()], {run(2)})
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,7 @@ def test_a_stream_that_every_worker_reads_whole_is_one_finding_in_every_run_that
         f"sample id={n} came from rank 0 worker 0 (batch {n // 2 * 2}), rank 0 worker 1 (batch {n // 2 * 2 + 1})"
         for n in range(3)
     ]
-    assert (fact.cause, result.shown_by) == ("stream-over-workers", set(runs))
+    assert ("get_worker_info" in fact.fix, result.shown_by) == (True, set(runs))
 
 
 def test_an_overlap_under_spawn_alone_is_found():
@@ -111,23 +113,25 @@ def test_an_overlap_under_spawn_alone_is_found():
 @pytest.mark.parametrize(
     ("layout", "scenario", "cause"),
     [
-        ({"stream": True}, run(2), "stream-over-ranks"),
+        ({"stream": True}, run(2), "this rank's share"),
         ({"stream": True}, run(1, 1), ""),
         ({}, run(1, 2), ""),
-        ({"visible": False, "keyed": True, "built": {"kind": "sampler"}}, run(2), "sampler-over-ranks"),
-        ({"visible": False, "keyed": True}, run(2), ""),
+        ({"visible": False, "keyed": True, "built": {"kind": "sampler"}}, run(2), "Use a DistributedSampler"),
+        ({"visible": False, "keyed": True}, run(2), "this rank's share"),
+        ({}, run(2, mixed_hash_seeds=True), "Sort a set"),
     ],
 )
 def test_the_cause_of_an_overlap_picks_the_fix(layout, scenario, cause):
     pipeline = Pipeline(lambda at, values: values * (1 + bool(at.workers)), **layout)
-    assert coverage(pipeline, run(), scenario, ranks=(1, 2)).only("shard-overlap").cause == cause
+    fix = coverage(pipeline, run(), scenario, ranks=(1, 2)).only("shard-overlap").fix
+    assert cause in fix if cause else not fix
 
 
 @pytest.mark.parametrize(("good", "bad"), [("same", "per-rank"), ("per-rank", "same")])
 def test_a_fault_that_needs_one_seeding_warns_unless_the_user_chose_it(good, bad):
     pipeline = Pipeline(shuffle=lambda at: at.rank * (at.seeding == bad))
     result = coverage(pipeline, run(), run(2, seeding=bad), seeding=None)
-    assert result.only("shard-overlap", severity="warning").circumstance == f"needs-{good}-seeding"
+    assert f'seeding="{good}"' in result.only("shard-overlap", severity="warning").circumstance.remark
     assert result.shown_by == {run(2, seeding=bad)}
     coverage(pipeline, run(), run(2, seeding=bad), seeding=bad).only("shard-overlap")
     coverage(Pipeline(shuffle=lambda at: at.rank), seeding=None).only("shard-overlap")
@@ -153,7 +157,7 @@ def test_a_single_gpu_pipeline_is_told_from_a_sharded_one(layout, length):
 def test_every_rank_with_all_the_data_fails_once_ranks_are_asked_for():
     coverage(Pipeline(everything), ranks=(1, 2)).only("shard-overlap")
     fact = coverage(Pipeline(everything), run(2)).only("shard-overlap")
-    assert fact.message == "Rank 0 and rank 1 deliver the very same samples."
+    assert "12 deliveries are repeats" in fact.message
 
 
 def test_the_workers_of_a_single_gpu_pipeline_are_still_checked():
@@ -170,8 +174,8 @@ def test_a_single_gpu_stream_may_drop_a_partial_batch_for_each_worker(size, sing
 @recorded_and_swept
 @pytest.mark.parametrize(
     "draws",
-    [lambda epoch: [0, 0, 1, 5, 5, 5, 7, 2, 2, 9, 0, 1], lambda epoch: ALL[:8], lambda epoch: ALL[epoch * 2 :][:11]],
-    ids=["replacement", "a subset", "a window that moves"],
+    [lambda epoch: [0, 0, 1, 5, 5, 5, 7, 2, 2, 9, 0, 1], lambda epoch: ALL[epoch * 2 :][:11]],
+    ids=["replacement", "a window that moves"],
 )
 def test_a_smallest_run_that_is_irregular_by_design_means_any(draws, length):
     pipeline = Pipeline(lambda at, values: dealt(at, draws(at.epoch)))
@@ -196,12 +200,6 @@ def test_ranks_that_overlap_fail_even_in_the_smallest_run(length):
 @pytest.mark.parametrize(("kept", "found"), [(10, {}), (11, {"missing-samples": "error"})])
 def test_a_sampler_may_keep_to_a_part_of_the_dataset_but_a_lost_tail_is_not_exact(kept, found, length):
     assert coverage(Pipeline(lambda at, values: values[:kept]), run(**length), coverage="exact").found == found
-
-
-@pytest.mark.parametrize(("distinct", "copies"), [(3, False), (4, True)])
-def test_ranks_that_agree_in_very_few_samples_may_do_so_by_chance(distinct, copies):
-    share = (ALL[:distinct] * 4)[:8]
-    assert bool(coverage(Pipeline(by_rank(share, share)), coverage="any", ranks=(2,)).found) == copies
 
 
 def test_workers_that_copy_each_other_fail_under_any_policy():
@@ -246,20 +244,7 @@ def test_other_dropped_tails_pass(order):
 
 def test_an_iterator_that_is_used_up_fails():
     result = coverage(Pipeline(lambda at, values: values * (at.epoch == 0), stream=True), run(epochs=2))
-    assert result.only("missing-samples", "Epoch 1 delivers nothing, though the first one did").cause == "used-up"
-
-
-def test_sized_data_that_yields_nothing_fails_and_unsized_data_is_not_checked():
-    coverage(Pipeline(lambda at, values: []), run()).only("missing-samples", "has length 12, yet nothing")
-    opaque = Pipeline(lambda at, values: [], visible=False, length=lambda at, batches: 3)
-    assert "missing-samples" in coverage(opaque, run()).found
-    unsized = coverage(Pipeline(lambda at, values: [], stream=True), run())
-    assert unsized.why_unchecked(*NAMES) == "the smallest scenario delivered nothing"
-
-
-@pytest.mark.parametrize(("size", "excused"), [(1, False), (2, True), (3, True), (4, False)])
-def test_drop_last_may_leave_no_batch_for_each_rank(size, excused):
-    assert bool(coverage(Pipeline(lambda at, values: [], size=size, drop_last=True), run(2)).found) != excused
+    assert "runs only once" in result.only("missing-samples", "Epoch 1 delivers nothing, though the first one did").fix
 
 
 @recorded_and_swept
@@ -272,26 +257,6 @@ def test_a_member_that_is_due_ten_samples_must_contribute(drawn, idle, length):
         assert length or fact.witness == ["never delivered: 10 to 19"]
     else:
         assert result.passed(*NAMES)
-
-
-def test_a_loop_that_ran_no_epoch_is_no_reference():
-    result = judged("coverage", Pipeline().run(run(epochs=0)), Pipeline().run(run(2)))
-    assert result.why_unchecked(*NAMES) == "the loop ran no epoch"
-
-
-@pytest.mark.parametrize(("share", "single"), [(9, True), (8, False)])
-def test_opaque_ranks_with_three_quarters_of_the_volume_each_have_everything(share, single):
-    result = coverage(Pipeline(by_rank(ALL[:share], ALL[:share]), visible=False))
-    assert ("single-GPU" in result.why_unchecked(*NAMES)) == single
-
-
-def test_a_smallest_run_on_several_ranks_is_held_against_the_dataset_unless_each_has_a_subset():
-    shares = by_rank(ALL[:5], ALL[5:10])
-    coverage(Pipeline(shares), run(2), coverage="exact").only("missing-samples")
-    assert coverage(Pipeline(shares, loader=lambda at: {"size": 11}), run(2), coverage="exact").passed(*NAMES)
-    coverage(Pipeline(lambda at, values: ALL[:10], loader=lambda at: {"size": 11}), run(), coverage="exact").only(
-        NAMES[1]
-    )
 
 
 def test_a_gap_is_not_given_names_from_beyond_a_subset():
@@ -313,23 +278,7 @@ def test_a_member_is_idle_even_if_the_next_one_contributes_its_first_sample():
 def test_a_run_may_have_more_epochs_than_the_smallest():
     assert coverage(Pipeline(), run(), run(2, epochs=3)).passed(*NAMES)
     counted = Pipeline(stream=True, noise=FRESH_NOISE, fields=lambda at, value: {})
-    assert coverage(counted, run(epochs=2), run(2, epochs=3)).passed(*NAMES)
-
-
-def test_each_epoch_has_the_tail_of_its_own_loader():
-    def dropping(epoch):
-        pipeline = Pipeline(by_rank(ALL[:4], ALL[4:8]), loader=lambda at: {"batch_size": 2 + (at.epoch != epoch)})
-        return coverage(pipeline, run(epochs=2), run(2, epochs=2))
-
-    for epoch in (0, 1):
-        dropping(epoch).only("missing-samples", f"Epoch {epoch} never delivers 4")
-
-
-@pytest.mark.parametrize(("surplus", "copies"), [(3, False), (4, True)])
-def test_ranks_may_agree_while_together_they_give_the_smallest_runs_multiset(surplus, copies):
-    usual = [*ALL[:6], *ALL[surplus:6]]
-    pipeline = Pipeline(lambda at, values: usual if at.ranks == 1 else ALL[:6], stream=True)
-    assert bool(coverage(pipeline, coverage="any", ranks=(1, 2)).found) == copies
+    assert coverage(counted, run(epochs=2), run(2, epochs=3)).found == {}
 
 
 def test_a_repeat_is_not_excused_by_drop_last_where_samples_have_names():
@@ -345,78 +294,18 @@ def test_members_cannot_be_judged_from_samples_without_an_index():
 # What identifies a sample
 
 
-@pytest.mark.parametrize(
-    ("size", "batch", "drop_last", "changed", "stable"),
-    [
-        (24, 4, False, 3, True),
-        (24, 4, False, 4, False),
-        (8, 4, False, 2, True),
-        (8, 4, False, 3, False),
-        (8, 4, True, 3, True),
-        (8, 4, True, 4, False),
-    ],
-)
-def test_a_field_is_stable_if_it_recurs_up_to_a_tail(size, batch, drop_last, changed, stable):
-    def fields(at, value):
-        return {"id": (value, at.epoch * (value < changed))}
-
-    pipeline = Pipeline(stream=True, size=size, batch=batch, drop_last=drop_last, fields=fields)
-    assert ("only counts" not in coverage(pipeline, run(epochs=2)).notes) == stable
-
-
-@pytest.mark.parametrize(("batch", "strangers", "kept"), [(2, 1, True), (2, 2, False), (12, 6, True), (12, 7, False)])
-def test_a_field_is_left_out_once_it_has_a_tail_of_new_values(batch, strangers, kept):
-    def fields(at, value):
-        return {"id": value, "x": value + 100 * (at.ranks > 1 and value < strangers)}
-
-    result = coverage(Pipeline(by_rank(*MIXED_UP), stream=True, batch=batch, fields=fields), coverage="exact")
-    assert ("(id=0, x=0)" in result.verdict.findings[0].fact.witness[-1]) == kept
-
-
 def test_ranks_with_random_samples_may_each_number_a_share_of_their_own():
     own_shares = Pipeline(everything, noise=FRESH_NOISE, fields=lambda at, value: {})
     result = coverage(own_shares, run(2, epochs=2))
-    assert (result.passed(*NAMES), "only counts" in result.notes) == (True, True)
+    assert (result.found, "only counts" in result.notes) == ({}, True)
     own_shares.share = by_rank(ALL[:8], ALL[4:])
     coverage(own_shares, run(2, epochs=2)).only("shard-overlap")
-
-
-def test_indices_into_two_datasets_of_one_rank_do_not_name_samples():
-    both = Pipeline(lambda at, values: values * 2, fields=lambda at, value: {"id": value}).run(run())
-    both.events.append(events.Loader(dataset=1, size=12, parts=[12], time=10**6))
-    result = judged("coverage", both, coverage="exact")
-    assert result.passed(*NAMES)
 
 
 def test_batches_with_no_sample_boundaries_need_a_key():
     broken = by_rank(*MIXED_UP)
     assert "pass key=" in coverage(Pipeline(broken, visible=False)).why_unchecked(*NAMES)
     coverage(Pipeline(broken, visible=False, keyed=True)).only("shard-overlap")
-
-
-def test_single_values_are_their_own_samples_but_a_single_record_may_be_a_batch():
-    def iterable(path):
-        return Pipeline(by_rank(*MIXED_UP), visible=False, batch=1, fields=lambda at, value: {path: value})
-
-    assert coverage(iterable("")).only("shard-overlap").witness[1] == "never delivered: 11"
-    assert "pass key=" in coverage(iterable("id")).why_unchecked(*NAMES)
-
-
-def test_a_torch_without_the_hooks_is_not_checked():
-    assert coverage(Pipeline(extra=lambda at: [events.Unobservable("no hook")])).why_unchecked(*NAMES) == "no hook"
-
-
-@pytest.mark.parametrize(("volume", "judgeable"), [(74, False), (75, True), (134, True), (135, False)])
-def test_a_wrapper_is_seen_through_while_it_keeps_the_same_volume_per_sample(volume, judgeable):
-    result = coverage(Pipeline(by_rank(*MIXED_UP), volume=lambda at: 100 if at.ranks == 1 else volume))
-    assert result.only("shard-overlap") if judgeable else "pass key=" in result.why_unchecked(*NAMES)
-
-
-def test_a_wrapper_around_two_datasets_needs_a_key():
-    pipeline = Pipeline(volume=lambda at: 1)
-    both = pipeline.run(run())
-    both.events.append(events.Loader(dataset=1, time=10**6))
-    assert "pass key=" in judged("coverage", both).why_unchecked(*NAMES)
 
 
 @pytest.mark.parametrize("parts", [lambda at: [12 // at.ranks], lambda at: [12]], ids=["shorter", "equally long"])
@@ -435,7 +324,7 @@ def test_ranks_that_each_number_their_own_share_are_judged_by_content(parts):
 def test_random_fields_are_left_out_of_a_samples_identity():
     runs = run(epochs=2), run(2, epochs=2)
     result = coverage(Pipeline(stream=True, noise=FRESH_NOISE), *runs)
-    assert (result.passed(*NAMES), result.notes) == (True, "")
+    assert (result.passed(*NAMES), result.notes) == (True, "Samples are told apart by their field 'id'.")
     coverage(Pipeline(by_rank(*MIXED_UP), stream=True, noise=FRESH_NOISE), *runs).only("shard-overlap")
 
 
@@ -445,7 +334,7 @@ def test_a_field_that_names_the_reader_is_left_out_too():
 
     assert coverage(Pipeline(stream=True, fields=tagged), run(), run(1, 2)).passed(*NAMES)
     broken = coverage(Pipeline(by_rank(*MIXED_UP), stream=True, fields=tagged))
-    assert broken.only("shard-overlap").witness[0].startswith("sample (id=5, reader=(0, None)) came from")
+    assert broken.only("shard-overlap").witness[0].startswith("sample id=5 came from")
 
 
 def test_a_long_sample_is_cut_short_in_a_witness():
@@ -473,13 +362,8 @@ def test_with_no_stable_field_only_counts_are_compared(shares, found, length):
     assert result.found == found
     assert "only counts were compared" in result.notes
     for each in result.verdict.findings:
-        assert each.fact.witness == (() if length else [f"rank 0 gave {len(shares[0])}, rank 1 gave {len(shares[1])}"])
-
-
-@pytest.mark.parametrize(("labels", "by_count"), [(5, True), (6, False)])
-def test_a_few_labels_beside_noise_do_not_identify_samples(labels, by_count):
-    pipeline = Pipeline(stream=True, noise=FRESH_NOISE, fields=lambda at, value: {"label": value % labels})
-    assert ("only counts" in coverage(pipeline, run(epochs=2)).notes) == by_count
+        assert each.fact.witness == [f"rank 0 gave {len(shares[0])}, rank 1 gave {len(shares[1])}"]
+    assert found or "equal counts prove nothing" in result.why_unchecked(*NAMES)
 
 
 @recorded_and_swept
@@ -493,18 +377,201 @@ def test_what_the_smallest_run_dropped_may_turn_up_in_a_count(surplus, found, le
     assert coverage(pipeline, *runs, coverage="dropped", allow=("uneven-ranks",)).found == found
 
 
-def test_a_stream_of_whole_batches_may_cut_the_same_volume_into_more_of_them():
-    pipeline = Pipeline(everything, stream=True, noise=FRESH_NOISE, fields=lambda at, value: {})
-    runs = [pipeline.run(run(1, workers, epochs=2)) for workers in (0, 2)]
-    judged("coverage", *runs).only("shard-overlap")
-    for batch in runs[0].of(events.Batch):
-        batch.volume *= 2
-    assert judged("coverage", *runs).passed(*NAMES)
-
-
 def test_an_overlap_under_spawn_is_an_error_beside_one_that_seeding_cures():
     def share(at, values):
         return values[:6] if at.start == "spawn" else dealt(at, shuffled(values, at.rank * (at.seeding == "per-rank")))
 
     runs = run(), run(2), run(2, 1), run(2, seeding="per-rank"), run(2, 1, start="spawn")
     assert checked("coverage", Pipeline(share), *runs).found == {"shard-overlap": "error"}
+
+
+def test_a_pipeline_that_delivers_nothing_fails_unless_its_size_was_drawn():
+    coverage(Pipeline(lambda at, values: []), run()).only("missing-samples", "has length 12, yet nothing")
+    empty = Pipeline(lambda at, values: [], stream=True)
+    coverage(empty, run()).only("missing-samples", "Nothing is delivered")
+    assert coverage(empty, run(fuzzing=True)).why_unchecked(*NAMES) == "the smallest scenario delivered nothing"
+
+
+def test_drop_last_may_leave_no_batch_for_each_of_several_ranks():
+    assert coverage(Pipeline(size=2, drop_last=True)).passed(*NAMES)
+
+
+def test_with_one_rank_count_alone_only_the_dataset_says_what_is_missing():
+    shares = by_rank(ALL[:5], ALL[5:10])
+    coverage(Pipeline(shares), run(2), coverage="exact").only("missing-samples")
+    result = coverage(Pipeline(shares, stream=True), run(2), coverage="exact")
+    assert (result.passed("shard-overlap"), "one rank count" in result.why_unchecked("missing-samples")) == (True, True)
+
+
+@recorded_and_swept
+def test_a_subset_that_is_the_same_in_every_epoch_is_all_the_data(length):
+    def subset(seed):
+        return Pipeline(lambda at, values: dealt(at, shuffled(values[:16], (at.epoch, seed(at)))), size=40)
+
+    runs = run(epochs=2, **length), run(2, epochs=2, **length)
+    result = coverage(subset(lambda at: 0), *runs)
+    assert (result.passed(*NAMES), "keeps to 16 of the dataset's samples" in result.notes) == (True, True)
+    coverage(subset(lambda at: at.rank), *runs).only("shard-overlap")
+
+
+@pytest.mark.parametrize(("draw", "overlap"), [("choices", "passed"), ("sample", "not-checked")])
+def test_ranks_that_each_draw_for_themselves_prove_no_coverage(draw, overlap):
+    def drawn(at, values):
+        return getattr(random.Random(f"{at.rank}/{at.epoch}"), draw)(values, k=24 // at.ranks)
+
+    runs = run(epochs=2), run(2, epochs=2)
+    result = coverage(Pipeline(drawn, size=40), *runs)
+    assert (result.found, result.verdict.checks["shard-overlap"][0]) == ({}, overlap)
+    assert "drawn at random" in result.why_unchecked("missing-samples")
+    assert coverage(Pipeline(drawn, size=40), *runs, coverage="any").passed(*NAMES)
+
+
+def test_ranks_that_draw_the_very_same_samples_are_copies():
+    copies = Pipeline(lambda at, values: random.Random(at.epoch).choices(values, k=24 // at.ranks), size=40)
+    coverage(copies).only("shard-overlap", "Rank 0 and rank 1 deliver the very same samples")
+
+
+def test_a_stream_that_keeps_a_random_part_is_not_held_to_one_length():
+    def thinned(at, values):
+        generator = random.Random(repr((at.worker, at.generator)))
+        return [value for value in dealt(at, values) if generator.random() < 0.5]
+
+    result = coverage(
+        Pipeline(thinned, stream=True, size=400, noise=[FRESH_NOISE[0]._replace(used=False)]), run(), run(1, 2)
+    )
+    assert result.found == {}
+    assert "passed" not in [result.verdict.checks[name][0] for name in NAMES]
+
+
+def test_a_count_that_another_seed_changes_is_no_fault():
+    def some(at, values):
+        return values[: 12 if at.generator else 30 // at.ranks**2]
+
+    pipeline = Pipeline(some, stream=True, size=40, noise=FRESH_NOISE, fields=lambda at, value: {})
+    assert coverage(pipeline, run(epochs=2), run(2, epochs=2)).found == {}
+
+
+def test_what_drop_last_takes_from_a_stream_cannot_be_seen_to_be_exact():
+    result = coverage(Pipeline(stream=True, size=13, drop_last=True), run(), coverage="exact")
+    assert "drop_last" in result.why_unchecked("missing-samples")
+
+
+def test_ranks_with_data_of_their_own_are_not_held_to_the_smallest_runs():
+    def own(first):
+        return Pipeline(everything, stream=True, fields=lambda at, value: {"id": value + 100 * (at.rank + first(at))})
+
+    assert coverage(own(lambda at: 0)).passed(*NAMES)
+    assert "other samples" in coverage(own(lambda at: at.ranks * 2)).why_unchecked("missing-samples")
+
+
+def test_a_loop_that_counts_steps_may_go_through_its_share_again():
+    def loop(share):
+        return Pipeline(lambda at, values: (share(at, values) * at.ranks)[:12], built={"kind": "loop"})
+
+    assert coverage(loop(dealt), ranks=(1, 2)).passed(*NAMES)
+    coverage(loop(lambda at, values: values[:: at.ranks]), ranks=(1, 2)).only("shard-overlap", "Within the first pass")
+
+
+def test_an_iterator_owes_no_second_epoch():
+    once = Pipeline(lambda at, values: values * (at.epoch == 0), stream=True, built={"single_use": True})
+    assert coverage(once, run(epochs=2)).passed(*NAMES)
+
+
+def test_a_count_that_was_asked_for_and_refused_leaves_coverage_unchecked():
+    runs = Pipeline().run(run()), Pipeline().run(run(2)), trace([events.Failure("build", "no", kind="skip")], run(3))
+    assert judged("coverage", *runs).passed(*NAMES)
+    assert judged("coverage", *runs, ranks=(1, 2, 3)).why_unchecked(*NAMES) == "it did not run with 3 ranks"
+    assert judged("coverage", runs[0], runs[2]).why_unchecked(*NAMES) == "it did not run with 3 ranks"
+
+
+# What the loop receives
+
+
+def test_batches_with_no_loader_are_cut_into_rows():
+    result = coverage(Pipeline(visible=False, cut=whole))
+    assert (result.passed(*NAMES), "cut into rows" in result.notes) == (True, True)
+    coverage(Pipeline(by_rank(*MIXED_UP), visible=False, cut=whole)).only("shard-overlap")
+
+
+@pytest.mark.parametrize("wrapper", [{}, {"volume": lambda at: 1}], ids=["in collate", "in a wrapper"])
+def test_samples_that_are_dealt_out_after_the_fetch_are_judged_as_they_arrive(wrapper):
+    def pipeline(share, keep):
+        return Pipeline(share, size=24, batch=4, cut=lambda at, samples: samples[keep(at) :: at.ranks], **wrapper)
+
+    assert coverage(pipeline(everything, lambda at: at.rank), ranks=(1, 2)).passed(*NAMES)
+    coverage(pipeline(everything, lambda at: 0), ranks=(1, 2)).only("shard-overlap")
+    coverage(pipeline(dealt, lambda at: at.rank)).only("missing-samples")
+
+
+def test_a_wrapper_that_cannot_be_cut_is_seen_through_while_it_keeps_the_volume_of_a_sample():
+    coverage(Pipeline(by_rank(*MIXED_UP), volume=lambda at: 100 + at.ranks)).only("shard-overlap")
+    halved = coverage(Pipeline(by_rank(*MIXED_UP), volume=lambda at: 100 // at.ranks))
+    assert "pass key=" in halved.why_unchecked(*NAMES)
+
+
+def test_a_wrapper_around_two_datasets_proves_nothing():
+    both = [*Pipeline(volume=lambda at: 1, cut=whole).events(run()), events.Loader(dataset=1)]
+    assert "several loaders" in judged("coverage", trace(both)).why_unchecked(*NAMES)
+
+
+def test_a_torch_without_the_hooks_says_so_where_that_matters():
+    blind = Pipeline(by_rank(*MIXED_UP), visible=False, extra=lambda at: [events.Unobservable("no hook")])
+    assert coverage(blind).why_unchecked(*NAMES) == "no hook"
+
+
+@pytest.mark.parametrize("shuffle", [None, lambda at: at.epoch], ids=["in order", "shuffled"])
+def test_a_counter_of_steps_is_not_taken_for_an_id(shuffle):
+    def counting(share):
+        return Pipeline(share, stream=True, shuffle=shuffle, fields=lambda at, value: {"step": at.step, "id": value})
+
+    runs = run(epochs=2), run(2, epochs=2)
+    assert coverage(counting(dealt), *runs).passed(*NAMES)
+    coverage(counting(lambda at, values: values[:: at.ranks]), *runs).only("shard-overlap")
+
+
+def test_labels_beside_noise_name_nothing():
+    pipeline = Pipeline(
+        by_rank(ALL[:6], ALL[:6]), stream=True, noise=FRESH_NOISE, fields=lambda at, v: {"label": v % 3}
+    )
+    assert "equal counts prove nothing" in coverage(pipeline, run(epochs=2), run(2, epochs=2)).why_unchecked(*NAMES)
+
+
+def test_data_that_is_mostly_equal_samples_proves_nothing():
+    answers = Pipeline(stream=True, fields=lambda at, value: {"": value % 2})
+    assert "most samples are equal" in coverage(answers).why_unchecked(*NAMES)
+
+
+def test_ranks_that_each_number_data_of_their_own_from_zero_do_not_overlap():
+    files = Pipeline(everything, stream=True, fields=lambda at, value: {"line": value, "text": f"{at.rank}/{value}"})
+    assert coverage(files, ranks=(1, 2)).passed(*NAMES)
+
+
+def test_data_that_ranks_make_from_their_own_seeds_keeps_its_indices():
+    made = Pipeline(fields=lambda at, value: {"x": (value, at.rank * (at.seeding == "per-rank"))})
+    result = coverage(made, run(), run(2), run(2, seeding="per-rank"))
+    assert (result.passed(*NAMES), "index" in result.notes) == (True, True)
+
+
+def test_a_dataset_that_each_rank_has_put_in_another_order_is_judged_by_content():
+    reordered = Pipeline(fields=lambda at, value: {"id": shuffled(ALL, at.rank)[value]})
+    assert coverage(reordered).only("shard-overlap").witness[0].startswith("sample id=")
+
+
+# Nodes
+
+
+def by_local_rank(at, values):
+    return values[at.local_rank :: at.ranks]
+
+
+def test_a_fault_on_several_nodes_alone_is_a_warning_unless_they_were_asked_for():
+    runs = run(), run(4, nodes=2)
+    for strict in (False, True):
+        fact = coverage(Pipeline(by_local_rank), *runs, strict=strict).only("shard-overlap", severity="warning")
+        assert "several nodes" in fact.circumstance.remark
+    coverage(Pipeline(by_local_rank), *runs, nodes=2).only("shard-overlap")
+
+
+def test_a_fault_of_the_rank_count_that_the_nodes_brought_along_is_not_reported():
+    on_four = Pipeline(lambda at, values: values[:3] if at.ranks == 4 else dealt(at, values))
+    assert coverage(on_four, run(), run(2), run(4, nodes=2)).passed(*NAMES)

@@ -51,7 +51,7 @@ def test_a_factor_that_the_pipeline_ignores_is_not_checked():
     opaque = determinism(Pipeline(visible=False), run(), run(1, 2), run(2))
     assert opaque.why_unchecked("start-method-dependent") == "no DataLoader started a worker"
     assert "ignores the worker count" in opaque.why_unchecked("worker-count-dependent")
-    assert opaque.why_unchecked("world-size-dependent") == "no samples could be told apart"
+    assert opaque.why_unchecked("world-size-dependent").endswith("where the samples' ids are")
     assert "twice" in judged("determinism", trace(), trace([], run(attempt=1))).why_unchecked("nondeterministic")
 
 
@@ -107,8 +107,8 @@ def test_noise_seen_in_a_crowd_is_traced_to_one_reader(workers):
     ("change", "name", "severity", "words", "cause", "label"),
     [
         ({"delays": JITTER}, "timing-dependent", "error", "only the timing", "", "with delays"),
-        ({"hash_seed": 2}, "nondeterministic", "error", "hash seed", "hash-seed", "PYTHONHASHSEED=2"),
-        ({"experiment": "listings"}, "nondeterministic", "warning", "directory order", "listing", "reversed"),
+        ({"hash_seed": 2}, "nondeterministic", "error", "hash seed", "Sort a set", "PYTHONHASHSEED=2"),
+        ({"experiment": "listings"}, "nondeterministic", "warning", "directory order", "sorted()", "reversed"),
         ({"start": "spawn"}, "start-method-dependent", "error", "between fork and spawn", "", "spawn"),
     ],
 )
@@ -116,8 +116,8 @@ def test_a_factor_is_blamed_only_if_the_run_without_it_repeats(change, name, sev
     ((factor, value),), runs = change.items(), [run(1, 2, **change), run(1, 2)]
     listings = [OutsideInput("listing", site) for site in ("a:1", "a:2", "b:2")]
     fact = determinism(varying(lambda at: vars(at)[factor] == value, listings), *runs).only(name, words, severity)
-    assert (scenarios_of(fact), fact.cause) == (runs, cause)
-    assert fact.site == ("b:2" if cause == "listing" else "")
+    assert (scenarios_of(fact), cause in fact.fix) == (runs, True)
+    assert fact.site == ("b:2" if cause == "sorted()" else "")
     assert fact.witness[2].split() == f"{label}: True True".split()
     noisy = varying(lambda at: (vars(at)[factor] == value, at.attempt), listings)
     assert "Reruns differ" in determinism(noisy, *runs).only("timing-dependent").message
@@ -131,7 +131,7 @@ def test_another_experiment_is_not_taken_for_directory_order():
 def test_out_of_order_loading_only_warns_and_is_not_blamed_on_the_hash_seed():
     pipeline = varying(lambda at: (at.delays, at.hash_seed), loader=lambda at: {"in_order": False})
     result = determinism(pipeline, run(1, 2), run(1, 2, delays=JITTER), run(1, 2, hash_seed=2))
-    assert result.only("timing-dependent", severity="warning").cause == "out-of-order"
+    assert "in_order" in result.only("timing-dependent", severity="warning").fix
     for alone in (run(1, 1), run(2)):
         determinism(pipeline, alone, alone.but(hash_seed=2)).only("nondeterministic", "hash seed")
 
@@ -148,7 +148,7 @@ COUNTS = [("workers", run(1, 2), "worker-count-dependent"), ("ranks", run(2), "w
 
 
 @pytest.mark.parametrize(("factor", "larger", "name"), COUNTS)
-@pytest.mark.parametrize(("stream", "sample"), [(False, "sample 0"), (True, "the sample with id 0")])
+@pytest.mark.parametrize(("stream", "sample"), [(False, "sample 0"), (True, "the sample with id=0")])
 def test_content_that_follows_a_count_is_a_warning(factor, larger, name, stream, sample):
     result = determinism(varying(lambda at: vars(at)[factor], stream=stream), run(), larger)
     fact = result.only(name, "A sample's content changes", "warning")
@@ -174,10 +174,10 @@ def test_an_order_that_follows_a_count_is_a_note_unless_strict(factor, larger, n
 
 
 def test_batches_that_change_in_collation_are_content():
-    pipeline = Pipeline(volume=lambda at: 1)
-    runs = [pipeline.run(run(1, workers)) for workers in (0, 2)]
-    runs[1].of(events.Batch)[0].digest = "mixed up"
-    judged("determinism", *runs).only("worker-count-dependent", "content changes", "warning")
+    happened = Pipeline().events(run(1, 2))
+    next(each for each in happened if isinstance(each, events.Batch)).fields["id"] = "mixed up"
+    result = checked("determinism", Pipeline(), run(), run(attempt=2))
+    judged("determinism", *result.evidence.traces, trace(happened, run(1, 2))).only(COUNTS[0][2], "content", "warning")
 
 
 @pytest.mark.parametrize("layout", [{}, {"visible": False, "keyed": True}], ids=["loader", "sampler"])
@@ -211,6 +211,38 @@ def test_reruns_and_delayed_runs_are_not_compared_across_counts():
     assert result.why_unchecked("worker-count-dependent") == "only one worker count ran"
 
 
-def test_batches_with_no_samples_to_compare_differ_in_order_at_most():
-    result = determinism(varying(lambda at: at.workers, visible=False), run(), run(1, 2))
-    assert (result.found, "The order of samples changes" in result.notes) == ({}, True)
+def test_a_difference_between_batches_with_no_samples_to_compare_is_not_explained_away():
+    result = determinism(varying(lambda at: at.workers, visible=False, shuffle=lambda at: at.workers), run(), run(1, 2))
+    assert (result.found, result.notes) == ({}, "")
+    assert "cannot be matched" in result.why_unchecked("worker-count-dependent")
+
+
+def test_noise_late_in_a_long_epoch_is_no_change_of_order():
+    late = Pipeline(fields=lambda at, value: {"id": value, "x": (at.attempt, at.workers) if value == 11 else 0})
+    result = determinism(late, run(max_batches=2, skim=6), run(1, 2, max_batches=2, skim=6))
+    assert result.only("nondeterministic").witness[0] == "rank 0, epoch 0, batch 5, field 'x'"
+    assert "order" not in result.notes
+
+
+def test_a_global_generator_does_not_explain_a_field_that_is_the_same_in_every_epoch():
+    noise = Noise(lambda at, value: (at.worker, at.step, at.epoch), "global torch")
+    pipeline = Pipeline(noise=[noise], fields=lambda at, value: {"scale": at.workers})
+    determinism(pipeline, run(epochs=2), run(1, 2, epochs=2)).only("worker-count-dependent", severity="warning")
+
+
+def test_a_field_that_cannot_be_read_is_named():
+    pipeline = Pipeline(extra=lambda at: [events.Undigested("audio", "BufferedReader")])
+    assert "audio (a BufferedReader)" in determinism(pipeline, run(), run(attempt=1)).why_unchecked("nondeterministic")
+
+
+@pytest.mark.parametrize(
+    ("value", "reads", "words"),
+    [
+        ("'/tmp/{}/a.jpg'", ["OS entropy"], "A temporary path is no training data: pass ignore='x'"),
+        ("{}", ["the clock"], "If it is only recorded, pass ignore='x'"),
+        ("{}", [], "the same files and servers"),
+    ],
+)
+def test_the_fix_for_noise_fits_its_source(value, reads, words):
+    pipeline = varying(lambda at: value.format(at.attempt), [OutsideInput(source, "") for source in reads])
+    assert words in determinism(pipeline, run(), run(attempt=1)).only("nondeterministic").fix

@@ -3,7 +3,7 @@
 import pytest
 from simulator import Pipeline, checked, judged, run, trace
 
-from repro_loader.trace.events import Devices, DeviceUse, Failure, PinnedBatch
+from repro_loader.trace.events import Devices, DeviceUse, Failure, NoSuchDevice, PinnedBatch
 
 NAMES = ("wrong-pin-device", "not-pinned", "cuda-in-worker")
 
@@ -67,3 +67,9 @@ def test_without_a_run_on_devices_nothing_is_checked():
     assert judged("devices", trace()).why_unchecked(*NAMES) == "no run with devices ended"
     failed = trace([Devices(True), Failure("build", "E")], run(experiment="devices"))
     assert judged("devices", trace(), failed).why_unchecked(*NAMES) == "the pipeline did not run with devices: E"
+
+
+def test_a_device_that_the_node_lacks_is_the_wrong_one():
+    asked = trace([Devices(True, rank=2), NoSuchDevice(2, 2, "train.py:9", rank=2)], run(4, nodes=2))
+    fact = judged("devices", trace(), asked, nodes=2).only("wrong-pin-device", "selects device 2, but its node has 2")
+    assert (fact.site, "LOCAL_RANK" in fact.fix) == ("train.py:9", True)

@@ -49,35 +49,19 @@ def test_equal_indices_into_different_datasets_are_no_overlap(length):
     ("layout", "scenario", "reason"),
     [
         ({}, run(epochs=0), "no scenario ran for both pipelines"),
-        ({"visible": False}, run(), "samples cannot be told apart"),
+        ({"visible": False, **RANDOM}, run(epochs=2), "no stable field in common"),
         ({"stream": True, **RANDOM}, run(epochs=2), "no stable field in common"),
         ({"stream": True, "fields": lambda at, value: {"label": value % 2}}, run(), "no stable field in common"),
         ({}, run(max_batches=2), "only a prefix was read"),
-        ({"stream": True}, SWEPT, "only a prefix was read"),
     ],
 )
 def test_what_cannot_be_compared_is_not_checked(layout, scenario, reason):
     assert reason in compared(part(range(8), **layout), part(range(8, 12), **layout), scenario).why_unchecked(NAME)
 
 
-@pytest.mark.parametrize(("distinct", "telling"), [(3, True), (2, False)])
-def test_a_field_tells_samples_apart_if_three_in_four_are_distinct(distinct, telling):
-    first, second = (part([start + n % distinct for n in range(4)], stream=True) for start in (0, 10))
-    assert compared(first, second).passed(NAME) == telling
-
-
-@pytest.mark.parametrize(
-    ("kind", "witness"), [("index", ["in both: 6, 7"]), ("key", ["in both: 6, 7"]), ("hashed key", [])]
-)
-def test_long_epochs_are_compared_by_their_ids(kind, witness):
-    first = part(range(8), sweep_kind=kind)
-    assert compared(first, part(range(8, 14), sweep_kind=kind), SWEPT, run(2, max_batches=1)).passed(NAME)
-    assert compared(first, part(range(6, 12), sweep_kind=kind), SWEPT).only(NAME, "2 samples").witness == witness
-
-
 def test_a_long_epoch_is_compared_with_a_short_one():
     assert compared(part(range(1, 9)), part([0, 9]), SWEPT).passed(NAME)
-    assert compared(part([8, 9]), part(range(9)), SWEPT).only(NAME).witness == ["in both: 8"]
+    assert compared(part([8, 9]), part(range(9)), SWEPT).only(NAME).witness[0].startswith("sample 8 is in the first")
 
 
 def test_two_long_datasets_of_one_length_are_not_compared_by_index():
@@ -101,3 +85,15 @@ def test_a_sampler_cannot_be_compared_with_a_loader():
     for sides in ((sampler, part(range(8))), (part(range(8)), sampler)):
         status, reason = compared(*sides).verdict.checks["shard-overlap"]
         assert (status, "only one of the two is a sampler" in reason) == ("not-checked", True)
+
+
+@pytest.mark.parametrize("layout", [{}, {"keyed": True}, {"stream": True}], ids=["index", "key", "content"])
+def test_long_epochs_are_compared_whole(layout):
+    first = part(range(8), size=14, **layout)
+    assert compared(first, part(range(8, 14), size=14, **layout), SWEPT, run(2, max_batches=1)).passed(NAME)
+    compared(first, part(range(6, 12), size=14, **layout), SWEPT).only(NAME, "2 samples")
+
+
+def test_single_gpu_pipelines_are_compared_though_every_rank_repeats_them():
+    first, second = part(range(12)), part(range(12), fields=lambda at, value: {"id": 100 + value})
+    assert compared(first, second, run(epochs=2), run(2, epochs=2)).passed(NAME)

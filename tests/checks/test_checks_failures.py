@@ -60,7 +60,7 @@ def test_the_last_output_and_a_full_shm_are_shown_where_the_line_says_too_little
 
 def test_a_crash_that_the_other_seeding_cures_is_a_warning():
     result = checked("failures", failing(lambda at: at.seeding == "per-rank"), run(2, seeding="per-rank"))
-    assert result.only("crash", severity="warning").circumstance == "needs-same-seeding"
+    assert "seeded alike" in result.only("crash", severity="warning").circumstance.remark
     assert result.shown_by == {run(2, seeding="per-rank")}
 
 
@@ -160,12 +160,6 @@ def test_a_hang_shows_each_distinct_stack_once():
     assert judged("failures", trace([Hang({"the leader": "setup"})])).only("hang").witness == ["the leader:", "setup"]
 
 
-def test_a_hang_in_an_experiment_is_a_note():
-    result = judged("failures", GOOD, trace([Hang({})], run(experiment="reread")))
-    assert result.passed("hang")
-    assert "The reread probe made the pipeline hang" in result.notes
-
-
 def test_a_hang_shows_the_last_error_that_was_printed():
     hung = trace([Hang({"rank 0": "get"})], output="TypeError: cannot send\nbye")
     assert judged("failures", hung).only("hang").witness[-1].endswith("TypeError: cannot send")
@@ -186,3 +180,21 @@ def test_many_crashes_hide_no_other_kind_of_failure():
 def test_a_crash_under_either_seeding_is_an_error_beside_any_number_that_seeding_cures():
     pipeline = Pipeline(extra=lambda at: [Failure("iterate", "E")] * (at.seeding == "same" or at.workers == 3))
     assert checked("failures", pipeline, *(run(2, workers) for workers in range(4))).found == {"crash": "error"}
+
+
+def test_a_hang_that_the_harness_may_have_caused_is_neither_a_finding_nor_a_pass():
+    in_experiment = trace([Hang({})], run(experiment="pickle"))
+    assert "the pickle experiment" in judged("failures", GOOD, in_experiment).why_unchecked("hang")
+    left_waiting = trace([Built("loop"), events.EpochStart(0), events.EpochEnd(0, truncated=True), Hang({})], run(2))
+    assert "cutting the loop short" in judged("failures", GOOD, left_waiting).why_unchecked("hang")
+
+
+def test_a_discovered_loader_need_not_be_picklable():
+    trial = trace([events.PickleTrial("dataset.transform", "E")], run(1, 1, experiment="pickle"))
+    evidence = Evidence(Options(), [GOOD, trial], discovered=True)
+    Outcome(failures.judge(evidence)).only("unpicklable", severity="warning")
+
+
+def test_a_probe_that_fails_leaves_its_check_open():
+    broken = trace([events.PickleTrial(), events.ProbeFailed("pickling", "KeyError")], run(1, 1, experiment="pickle"))
+    assert "probe of repro-loader failed: KeyError" in judged("failures", GOOD, broken).why_unchecked("unpicklable")

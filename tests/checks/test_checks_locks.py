@@ -115,3 +115,19 @@ def test_one_worker_with_both_orders_fails_if_another_could_get_either_sample():
 @pytest.mark.parametrize(("length", "found"), [(5, True), (6, False)])
 def test_cycles_are_followed_through_five_locks(length, found):
     assert bool(waits(*((n, str(n), str((n + 1) % length)) for n in range(length))).found) == found
+
+
+def test_sections_are_judged_within_a_node():
+    def on(*nodes):
+        places = [events.Placed(node, rank=rank) for rank, node in enumerate(nodes)]
+        visits = [visit(None, MS, rank=rank) for rank in range(2)]
+        return judged("locks", trace([*places, *visits], run(2)))
+
+    assert (on("a", "b").found, on("a", "a").found) == ({}, {"lock-overlap": "error"})
+
+
+def test_a_section_that_was_named_and_never_entered_is_not_passed():
+    visits = [visit(0, MS, "lock"), visit(1, 3 * MS, "lock")]
+    result = judged("locks", trace([events.EpochStart(0), *visits], run(1, 2)), sections=("s", "io.read"))
+    assert result.why_unchecked("lock-overlap", "lock-not-shared") == "sections='io.read' was never entered"
+    assert "the pipeline does not call it" in result.notes

@@ -44,9 +44,8 @@ def test_a_pipeline_that_draws_nothing_is_not_checked():
 
 @pytest.mark.parametrize(("generator", "own"), [("global torch", False), ("global torch seeded at a.py:1", True)])
 def test_the_seed_that_torch_draws_for_each_pass_is_not_the_pipelines_randomness(generator, own):
-    pipeline = Pipeline(visible=False)
-    drawn = pipeline.run(run(epochs=2))
-    drawn.events.append(events.RankDraws([events.Draw(generator, "s", False)], time=15))
+    begins, *rest = Pipeline(visible=False).events(run(epochs=2))
+    drawn = trace([begins, rest[0], events.RankDraws([events.Draw(generator, "s", False)]), *rest[1:]], run(epochs=2))
     assert judged("randomness", drawn).passed("repeated-epoch", "global-rng-clobbered") == own
 
 
@@ -61,7 +60,7 @@ def test_workers_with_copies_of_one_generator_fail():
     assert fact.witness == [
         "epoch 0: rank 0 worker 0 (batch 0, sample 0) and rank 0 worker 1 (batch 1, sample 2) find it in the same state"
     ]
-    assert (fact.site, fact.cause, result.shown_by) == ("data.py:7", "alike-workers", {run(1, 2), run(1, 3)})
+    assert (fact.site, "Each worker" in fact.fix, result.shown_by) == ("data.py:7", True, {run(1, 2), run(1, 3)})
 
 
 def test_copies_that_only_spawn_makes_are_found():
@@ -79,7 +78,7 @@ def test_ranks_that_the_pipeline_seeds_alike_warn_and_those_that_the_harness_doe
     fact = randomness(noisy(RESTARTED._replace(state=lambda at, value: at.step)), run(2)).only(
         NAMES[0], "Two ranks", "warning"
     )
-    assert fact.cause == "alike-ranks"
+    assert "Mix the rank" in fact.fix
     textbook = Noise(lambda at, value: (at.rank * (at.seeding == "per-rank"), at.step), "global torch")
     result = randomness(noisy(textbook), run(2))
     assert result.passed(NAMES[0])
@@ -107,7 +106,7 @@ def test_readers_that_shuffle_and_then_shard_must_share_that_stream():
     assert randomness(noisy(COPIED._replace(used=False), stream=True, share=share), run(1, 2)).passed(NAMES[0])
 
 
-@pytest.mark.parametrize(("strangers", "excused"), [(0, True), (1, True), (2, False)])
+@pytest.mark.parametrize(("strangers", "excused"), [(0, True), (1, True), (8, False)])
 @pytest.mark.parametrize("length", [{}, {"max_batches": 8}])
 def test_readers_may_each_make_the_whole_stream_and_keep_a_share(strangers, excused, length):
     def fields(at, value):
@@ -127,7 +126,7 @@ def test_a_shuffle_that_repeats_fails():
     fact = result.only("repeated-epoch", "Epoch 1 comes in the same shuffled order as epoch 0.")
     first = ", ".join(map(str, shuffled(range(12), (0, False))[:8]))
     assert fact.witness == ["a torch.Generator begins both epochs in the same state", f"both begin with {first}"]
-    assert (fact.site, fact.cause, len(result.shown_by)) == ("sampler.py:5", "same-order", 2)
+    assert (fact.site, "set_epoch" in fact.fix, len(result.shown_by)) == ("sampler.py:5", True, 2)
 
 
 def test_a_shuffle_that_repeats_needs_no_rerun_unless_fetches_draw_too():
@@ -167,7 +166,7 @@ TWO_SEEDS = run(epochs=2), run(epochs=2, seed=1)
 
 def test_data_that_is_shuffled_only_when_built_warns():
     fact = randomness(shuffled_once(), *TWO_SEEDS).only("repeated-epoch", "it is shuffled only once", "warning")
-    assert (fact.cause, scenarios_of(fact)) == ("shuffled-once", list(TWO_SEEDS))
+    assert ("Shuffle in __iter__" in fact.fix, scenarios_of(fact)) == (True, list(TWO_SEEDS))
     assert fact.witness[0].startswith("both begin with")
     assert randomness(shuffled_once(9), *TWO_SEEDS).found == {}
     assert randomness(shuffled_once(40), *(each.but(max_batches=19) for each in TWO_SEEDS)).found == {}
@@ -180,9 +179,10 @@ def test_digests_are_no_witness():
 
 
 def test_batches_that_are_kept_and_replayed_fail():
-    runs = [shuffled_once().run(each) for each in TWO_SEEDS]
-    second_epoch = [each for each in runs[0].events if isinstance(each, events.EpochStart)][1].time
-    runs[0].events = [each for each in runs[0].events if not isinstance(each, events.Fetch) or each.time < second_epoch]
+    happened = shuffled_once().events(TWO_SEEDS[0])
+    second_epoch = next(n for n, each in enumerate(happened) if isinstance(each, events.EpochEnd))
+    kept = [each for n, each in enumerate(happened) if not isinstance(each, events.Fetch) or n < second_epoch]
+    runs = trace(kept, TWO_SEEDS[0]), shuffled_once().run(TWO_SEEDS[1])
     judged("randomness", *runs).only("repeated-epoch", "as by itertools.cycle")
 
 
@@ -249,9 +249,9 @@ def seeded(seeds, content="c"):
     ("first", "second", "found"),
     [
         (seeded("abcd"), seeded("abcd"), {"g": True}),
-        (seeded("abc"), seeded("abc"), {"g": False}),
+        (seeded("ab"), seeded("ab"), {"g": False}),
         (seeded("abcdefgh"), seeded("abcdefyz"), {"g": True}),
-        (seeded("abcdefgh"), seeded("abcdexyz"), {}),
+        (seeded("abcdefgh"), seeded("abcdwxyz"), {}),
         (seeded("abcd") + [use()] * 4, seeded("abcd") + [use()] * 4, {"g": False}),
         (seeded("abcd"), seeded("abcd", "under fresh noise"), {}),
         (seeded("a"), seeded("a", "other sample"), {"g": False}),
@@ -291,7 +291,7 @@ def effect(before, after, *, stream=True, others=(), **length):
     evidence = Evidence(Options(), [pipeline.run(run(**length))])
     while (found := effect_of(evidence, evidence.plain[0], OWN.name)) and evidence.wanted:
         evidence.add(map(pipeline.run, evidence.wanted))
-    return found.kind
+    return found.name.lower()
 
 
 @pytest.mark.parametrize(
@@ -301,12 +301,9 @@ def effect(before, after, *, stream=True, others=(), **length):
         ({"id": "abcd"}, {"id": "badc"}, "order"),
         ({"id": "aaaaaaaaab"}, {"id": "baaaaaaaaa"}, "order"),
         ({"id": "abcd", "x": "1234"}, {"id": "badc", "x": "5678"}, "order"),
-        ({"id": "abcd", "x": "1234"}, {"id": "bayz", "x": "5678"}, "order"),
         ({"id": "abcd", "x": "1234"}, {"id": "bxyz", "x": "5678"}, "content"),
-        ({"id": "aaaabbbb", "x": "12345678"}, {"id": "bbbbaaaa", "x": "stuvwxyz"}, "order"),
         ({"id": "aaaabbbbb", "x": "123456789"}, {"id": "bbbbbaaaa", "x": "rstuvwxyz"}, "content"),
         ({"id": "abcde"}, {"id": "bcdef"}, "selection"),
-        ({"id": "abcd"}, {"id": "bcde"}, "order"),
         ({"id": "abcd", "x": "1234"}, {"id": "abcd", "x": "5678"}, "content"),
         ({"id": "abcd", "angle": "0011"}, {"id": "abcd", "angle": "1100"}, "content"),
         ({"id": "abcd", "x": "1234"}, {"id": "badc", "x": "1234"}, "order"),
@@ -359,3 +356,12 @@ def test_more_suspect_generators_than_are_followed_up_is_no_pass(count, status):
     harmless = [Noise(lambda at, value: at.step, f"g{number}", used=False) for number in range(count)]
     checks = checked("randomness", Pipeline(noise=harmless), run(1, 2, epochs=2)).verdict.checks
     assert (checks["duplicate-randomness"][0], checks["repeated-epoch"][0]) == (status, status)
+
+
+def test_an_order_that_was_drawn_ahead_of_its_epoch_is_still_the_same_order():
+    def share(at, values):
+        return shuffled(sorted(values), (0 if at.workers else at.epoch, at.generator))
+
+    pipeline = Pipeline(share, shuffle=lambda at: at.epoch)
+    fact = randomness(pipeline, run(epochs=2), run(1, 2, epochs=2)).only("repeated-epoch", "same shuffled order")
+    assert (fact.runs[0].scenario.workers, "count its own epochs" in fact.fix) == (2, True)

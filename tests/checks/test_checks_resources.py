@@ -1,17 +1,22 @@
 """Leaks, and the memory of workers."""
 
 import pytest
-from simulator import Pipeline, checked, run
+from simulator import Pipeline, checked, judged, run
 
 from repro_loader.trace import events
 
 MB = 2**20
 
 
-def counting(counts, moment="epoch", kind="loader", **scenario):
-    censuses = [events.Census(moment, {"threads": count}, {"threads": f"pump {count}"}) for count in counts]
-    pipeline = Pipeline(extra=lambda at: censuses, built={"kind": kind})
-    return checked("resources", pipeline, run(experiment="leaks", **scenario))
+def counting(count, moment="epoch", kind="loader", **scenario):
+    """`count(n)` is the number of pumps after `n` passes. There are always more idlers."""
+
+    def censuses(at):
+        passes = range(at.epochs)[-4:]
+        return [events.Census(moment, {"threads": {"idler": 99, "pump": count(each)}}) for each in passes]
+
+    pipeline = Pipeline(extra=censuses, built={"kind": kind}, size=6)
+    return checked("resources", pipeline, run(**{"experiment": "leaks", "epochs": 4, **scenario}))
 
 
 def holding(size, *scenarios):
@@ -22,20 +27,27 @@ def holding(size, *scenarios):
 
 
 @pytest.mark.parametrize(("moment", "words"), [("epoch", "each epoch"), ("discarded", "each loader")])
-def test_three_rises_in_a_row_are_a_leak(moment, words):
-    fact = counting([1, 2, 3, 5], moment).only("leak", f"The number of threads grows with {words}")
-    assert fact.witness == ["rank 0 holds 1 then 2 then 3 then 5 threads, such as pump 5"]
+def test_what_still_grows_after_32_passes_is_a_leak_and_is_named(moment, words):
+    fact = counting(lambda passes: passes, moment).only("leak", f"The number of threads grows with {words}")
+    assert fact.witness == ["after 32 passes rank 0 holds 131 then 132 then 133 then 134 threads; what grows is pump"]
 
 
-def test_a_lazy_start_is_no_leak():
-    assert counting([1, 2, 3, 3]).passed("leak")
-    assert counting([1, 2, 3]).why_unchecked("leak") == "no run had enough epochs"
+def test_a_lazy_start_or_a_bounded_cache_is_no_leak():
+    lazy = counting(lambda passes: min(passes, 2))
+    assert (lazy.passed("leak"), len(lazy.evidence.traces)) == (True, 1)
+    assert counting(lambda passes: min(passes, 32)).passed("leak")
+    assert counting(lambda passes: passes, epochs=3).why_unchecked("leak") == "no run had enough epochs"
+
+
+def test_growth_that_a_longer_run_cannot_confirm_is_not_passed():
+    short = counting(lambda passes: passes).evidence.traces[0]
+    assert "a longer run did not end" in judged("resources", short).why_unchecked("leak")
 
 
 def test_what_our_own_early_stop_strands_is_no_leak():
-    assert counting([1, 2, 3, 4], kind="loop", max_batches=2).found == {}
-    counting([1, 2, 3, 4], kind="loop").only("leak")
-    counting([1, 2, 3, 4], max_batches=2).only("leak")
+    assert counting(lambda passes: passes, kind="loop", max_batches=2).found == {}
+    counting(lambda passes: passes, kind="loop").only("leak")
+    counting(lambda passes: passes, max_batches=2).only("leak")
 
 
 def test_a_copy_of_the_data_in_each_worker_is_a_warning():

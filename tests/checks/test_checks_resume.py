@@ -1,7 +1,7 @@
 """A run that is saved and restored must go on as the unbroken run does."""
 
 import pytest
-from simulator import Noise, Pipeline, checked, dealt, run, scenarios_of
+from simulator import Noise, Pipeline, checked, dealt, run, scenarios_of, shuffled
 
 from repro_loader.scenario.scenario import BETWEEN_EPOCHS, Position
 from repro_loader.trace import events
@@ -55,11 +55,6 @@ def test_lost_repeated_and_reordered_samples_are_told_apart(order, damage):
     )
 
 
-def test_only_whole_batches_are_counted_where_samples_cannot_be_seen():
-    resumed(resuming(ALL[:4] + ALL[6:], visible=False)).only(NAME, "loses 1 batch.")
-    resumed(resuming(ALL[2:] + ALL[:2], visible=False)).only(NAME, "comes in another order")
-
-
 def test_other_augmentation_alone_is_a_warning_but_other_content_without_draws_an_error():
     resumed(resuming(noise=FORGOTTEN_NOISE)).only(NAME, "the same samples with other random augmentation", "warning")
     resumed(resuming(fields=lambda at, value: {"x": bool(at.resume)})).only(NAME, "has other content")
@@ -73,9 +68,12 @@ def test_a_loop_augments_if_it_draws_more_than_a_seed_and_a_shuffle(draws, sever
 
 
 def test_nameless_random_samples_are_lost_only_as_far_as_their_number_shows():
-    random = {"stream": True, "noise": FORGOTTEN_NOISE, "fields": lambda at, value: {}}
-    resumed(resuming(**random)).only(NAME, "other random augmentation", "warning")
-    resumed(resuming(ALL[2:], **random)).only(NAME, "loses 2 samples.")
+    random = {"stream": True, "fields": lambda at, value: {}}
+    random["noise"] = [Noise(lambda at, value: (bool(at.resume), at.epoch))]
+    resumed(resuming(**random), epochs=2).only(NAME, "other random augmentation", "warning")
+    resumed(resuming(ALL[2:], **random), epochs=2).only(NAME, "loses 2 samples.")
+    resumed(resuming(ALL[:2] + ALL, **random), epochs=2).only(NAME, "repeats 2 samples.")
+    resumed(resuming(ALL[2:], visible=False, **random), epochs=2).only(NAME, "loses 1 batch.")
 
 
 def test_a_loss_in_a_later_epoch_outweighs_other_augmentation_in_an_earlier_one():
@@ -84,18 +82,17 @@ def test_a_loss_in_a_later_epoch_outweighs_other_augmentation_in_an_earlier_one(
 
 
 def test_a_prefix_that_runs_further_has_repeated_nothing():
-    resumed(resuming(ALL[:4] + ALL[6:]), max_batches=4).only(NAME, "epoch 0 comes in another order")
-    resumed(resuming(ALL[:4] + ALL), max_batches=4).only(NAME, "loses 4 samples (4, 5, 6, 7) and repeats 4")
+    resumed(resuming(ALL[:4] + ALL[6:]), max_batches=4).only(NAME, "loses 2 samples (4, 5).")
+    resumed(resuming(ALL[:4] + ALL), max_batches=4).only(NAME, "epoch 0 repeats 4 samples")
+    resumed(resuming(ALL[:4] + ALL[8:]), max_batches=3).only(NAME, "goes on with other samples")
 
 
-def test_an_empty_pass_and_a_librarys_state_only_warn():
-    pipeline = resuming(extra=lambda at: [events.EmptyPass()] * bool(at.resume))
-    resumed(pipeline).only(NAME, "the first pass over the loader gives nothing", "warning")
-    assert resumed(resuming(ALL[1:], "library")).only(NAME, severity="warning").circumstance == "library-state"
+def test_a_librarys_state_only_warns():
+    assert resumed(resuming(ALL[1:], "library")).only(NAME, severity="warning")
 
 
 def test_a_pipeline_that_never_repeats_is_not_blamed_on_the_resume():
-    assert resumed(resuming(ALL[1:], shuffle=lambda at: at.attempt)).found == {}
+    assert "a plain rerun" in resumed(resuming(ALL[1:], shuffle=lambda at: at.attempt)).why_unchecked(NAME)
 
 
 def test_on_other_counts_the_order_and_a_tail_may_change():
@@ -105,3 +102,33 @@ def test_on_other_counts_the_order_and_a_tail_may_change():
         "Resumed on 1 rank and 3 workers after 2 batches of epoch 0, epoch 0 loses 4 samples"
     )
     assert resumed(resuming(ALL[4:]), on=(1, 0), ranks=2, max_batches=2).passed(NAME)
+
+
+@pytest.mark.parametrize(("then", "is_right"), [(1, True), (0, False)], ids=["the next epoch", "the same again"])
+def test_a_loader_that_is_restored_at_the_end_of_an_epoch_may_go_straight_on(then, is_right):
+    def share(at, values):
+        return shuffled(values, at.epoch) + (shuffled(values, then) if at.resume and at.epoch == 0 else [])
+
+    assert resumed(Pipeline(share, built={"state": "own"}), (Position(0, 6),), epochs=2).passed(NAME) == is_right
+
+
+@pytest.mark.parametrize(
+    ("order", "scenario", "words"),
+    [
+        (ALL[:4] + ALL[6:], {"workers": 2}, "prefetched"),
+        (ALL[:4] + ALL[6:], {}, "held in buffers"),
+        (ALL[:4] + ALL[2:], {}, "behind training"),
+        (ALL[:4] + ALL[:3:-1], {}, "the epoch and the seed"),
+        (ALL[:4] + ALL[2:], {"points": (Position(0, 1), Position(0, 2))}, "go on counting"),
+    ],
+)
+def test_the_fix_fits_what_went_wrong(order, scenario, words):
+    assert words in resumed(resuming(order), **scenario).only(NAME).fix
+
+
+def test_a_loader_that_restores_its_own_epoch_is_not_blamed_for_being_told_one():
+    def share(at, values):
+        return shuffled(values, bool(at.resume) and not at.state_has_epoch)
+
+    assert resumed(Pipeline(share, built={"state": "own", "has_set_epoch": True})).passed(NAME)
+    resumed(Pipeline(share, built={"state": "own"})).only(NAME)

@@ -13,7 +13,7 @@ def test_a_pipeline_that_changes_nothing_passes():
 
 def test_with_nothing_to_look_at_nothing_is_checked():
     result = judged("state", trace())
-    assert result.why_unchecked("mutated-source") == "no dataset could be read twice"
+    assert result.why_unchecked("mutated-source") == "no data could be read twice"
     assert result.why_unchecked("reused-buffer") == "no batch was delivered"
 
 
@@ -42,3 +42,13 @@ def test_an_inherited_handle_matters_only_between_several_forked_workers():
     assert fact.witness == ["rank 0 worker 0 uses descriptor 5, as inherited from its rank"]
     harmless = checked("state", pipeline, run(), run(1, 1), run(1, 2, start="spawn"))
     assert harmless.why_unchecked("shared-handle") == "no run had several forked workers"
+
+
+def test_changes_that_pile_up_show_what_is_stored():
+    reread = trace([events.Reread("dataset.rows[0]", first="1", second="2", of_store=True)], run(experiment="reread"))
+    assert judged("state", reread).only("mutated-source", "pile up").witness[1:] == ["  at first: 1", "  later:    2"]
+
+
+def test_a_change_that_could_not_be_followed_up_is_no_pass():
+    unsure = Pipeline(extra=lambda at: [events.Reread(), events.Reread(doubt="why")])
+    assert checked("state", unsure, run()).why_unchecked("mutated-source") == "why"

@@ -32,7 +32,7 @@ def test_uneven_ranks_fail_and_only_warn_under_exact_coverage():
 def test_uneven_ranks_that_the_other_seeding_cures_only_warn():
     pipeline = Pipeline(lambda at, values: (LOPSIDED if at.seeding == "same" else Pipeline).share(at, values))
     fact = checked("coverage", pipeline, run(), run(2)).only("uneven-ranks", severity="warning")
-    assert fact.circumstance == "needs-per-rank-seeding"
+    assert "seed + rank" in fact.circumstance.remark
     checked("coverage", LOPSIDED, run(), run(2)).only("uneven-ranks")
 
 
@@ -58,8 +58,16 @@ def test_a_wrong_length_gives_both_numbers():
 
 
 def test_a_loader_inside_a_loop_has_its_length_checked():
-    judged("coverage", trace([events.LoaderEnd(3, 4)])).only("wrong-length", "len() says 3, but rank 0 gets 4")
-    assert judged("coverage", trace([events.LoaderEnd(4, 4)])).passed("wrong-length")
+    def loop(declared):
+        return judged("coverage", trace([*Pipeline().events(run()), events.LoaderEnd(declared, 4)]))
+
+    loop(3).only("wrong-length", "len() says 3, but rank 0 gets 4")
+    assert loop(4).passed("wrong-length")
+
+
+def test_of_many_uneven_ranks_the_longest_and_the_shortest_are_shown():
+    result = checked("coverage", Pipeline(size=25, batch=1), run(), run(12), seeding="same")
+    assert result.only("uneven-ranks").witness == ["batches of rank 0: 3, rank 1: 2"]
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,10 @@
 import pytest
 from simulator import Outcome, Pipeline, checked, judged, run, trace
 
-from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.statements import Fact, Passed, Unchecked
+from repro_loader.checks import judging, registry
+from repro_loader.checks.check import Check, Fact, FindingType, Passed, Unchecked
+from repro_loader.checks.determinism import TEXTBOOK
+from repro_loader.checks.evidence import NEEDS_SEEDING, Evidence, NoTrace
 from repro_loader.scenario.options import Options
 from repro_loader.trace import events
 from repro_loader.wording import listed
@@ -14,7 +16,7 @@ def decided(*statements, **options):
     return Outcome(statements, Options(**options))
 
 
-def fact(name, circumstance="", workers=0, **scenario):
+def fact(name, circumstance=None, workers=0, **scenario):
     return Fact(name, "", [trace([events.Loader(workers=workers)], run(**scenario))], circumstance=circumstance)
 
 
@@ -32,14 +34,14 @@ def test_a_run_that_was_only_compared_does_not_show_the_finding():
 
 
 def test_the_gravest_fact_speaks_for_a_finding_and_errors_come_first():
-    result = decided(fact("seed-ignored"), fact("leak", "needs-same-seeding"), fact("leak", ranks=2))
+    result = decided(fact("seed-ignored"), fact("leak", NEEDS_SEEDING["same"]), fact("leak", ranks=2))
     assert list(result.found.items()) == [("leak", "error"), ("seed-ignored", "warning")]
     assert result.verdict.findings[0].remark == ""
-    assert "seeded alike" in decided(fact("leak", "needs-same-seeding")).verdict.findings[0].remark
+    assert "seeded alike" in decided(fact("leak", NEEDS_SEEDING["same"])).verdict.findings[0].remark
 
 
 def test_an_error_is_folded_neither_into_a_warning_nor_into_an_allowed_finding():
-    assert decided(fact("shard-overlap", "needs-same-seeding"), fact("wrong-length")).found["wrong-length"] == "error"
+    assert decided(fact("shard-overlap", NEEDS_SEEDING["same"]), fact("wrong-length")).found["wrong-length"] == "error"
     allowed = decided(fact("shard-overlap"), fact("wrong-length"), allow=("shard-overlap",))
     allowed.only("wrong-length")
     assert [each.fact.name for each in allowed.verdict.allowed] == ["shard-overlap"]
@@ -78,7 +80,7 @@ def test_a_consequence_is_folded_only_where_its_cause_explains_it(cause, consequ
 
 
 def test_the_textbook_recipe_is_one_note_unless_strict():
-    facts = fact("worker-count-dependent", "textbook"), fact("duplicate-randomness", "textbook")
+    facts = fact("worker-count-dependent", TEXTBOOK), fact("duplicate-randomness", TEXTBOOK)
     assert (decided(*facts).found, len(decided(*facts).verdict.notes)) == ({}, 1)
     decided(*facts, strict=True).only("duplicate-randomness")
 
@@ -98,11 +100,10 @@ def test_the_report_says_that_the_harness_called_set_epoch():
     assert checked("locks", Pipeline(), run(), run(1, 1, max_batches=2)).notes == ""
 
 
-@pytest.mark.parametrize(("skim", "later"), [(0, "not at all"), (6, "only as whole batches")])
-def test_the_report_says_how_much_of_a_long_epoch_was_read(skim, later):
-    assert (
-        f"first 2 batches, and later ones {later}" in checked("locks", Pipeline(), run(max_batches=2, skim=skim)).notes
-    )
+@pytest.mark.parametrize("sweep", [False, True])
+def test_the_report_says_how_much_of_a_long_epoch_was_read(sweep):
+    notes = checked("locks", Pipeline(), run(max_batches=2, sweep=sweep)).notes
+    assert ("its first 2 batches" in notes, "indices requested, contents not checked" in notes) == (True, sweep)
 
 
 def test_a_long_list_is_cut_short():
@@ -111,11 +112,68 @@ def test_a_long_list_is_cut_short():
 
 def test_a_run_is_asked_for_once_whatever_its_length_and_a_failed_one_not_again():
     evidence = Evidence(Options(), [trace([events.Failure("build", "no")], run(2))])
-    assert [evidence.ask(each) for each in (run(), run(max_batches=3), run(2))] == [None] * 3
+    assert [evidence.ask(each) for each in (run(), run(max_batches=3), run(2))] == [
+        NoTrace.PENDING,
+        NoTrace.PENDING,
+        NoTrace.UNAVAILABLE,
+    ]
     assert evidence.wanted == [run()]
 
 
-def test_the_reference_is_the_smallest_plain_run_with_the_same_seed():
+def test_the_baseline_is_the_smallest_plain_run_with_the_same_seed():
     scenarios = run(3, seed=1), run(2, seed=1), run(), run(seed=1, experiment="scout"), run(seed=1, resume=((0, 1),))
     traces = [trace([], each) for each in scenarios]
-    assert Evidence(Options(), traces).reference(traces[0]) is traces[1]
+    assert Evidence(Options(seed=1), traces).baseline is traces[1]
+
+
+@pytest.mark.parametrize(
+    ("required", "statements", "unmet"),
+    [
+        ("leak", [Passed("leak")], []),
+        ("leak", [Unchecked("leak", "why")], ["leak"]),
+        ("seed-ignored", [fact("seed-ignored")], ["seed-ignored"]),
+        ("resources", [Passed("leak")], []),
+        ("resources", [Passed("memory-per-worker")], ["leak"]),
+        ("resources", [Passed("leak"), fact("memory-per-worker")], ["memory-per-worker"]),
+    ],
+)
+def test_a_required_check_must_pass_and_a_required_family_its_essential_ones(required, statements, unmet):
+    assert decided(*statements, require=(required,)).verdict.unmet == unmet
+
+
+def test_a_consequence_of_a_consequence_is_folded_into_the_first_cause():
+    result = decided(fact("shard-overlap"), fact("uneven-ranks"), fact("hang"))
+    assert (list(result.found), result.verdict.checks["hang"][1]) == (
+        ["shard-overlap"],
+        "a consequence of shard-overlap",
+    )
+
+
+def test_an_ignore_that_matches_no_field_gets_a_note():
+    pipeline = Pipeline(extra=lambda at: [events.Ignored("time")])
+    notes = checked("locks", pipeline, run(), ignore=("time", "pth")).notes
+    assert notes == "ignore='pth' matches no field, so it has no effect; the batches have the fields id."
+
+
+def finding(name, **others):
+    return FindingType(name, "", "", **others)
+
+
+@pytest.mark.parametrize(
+    ("family", "findings", "words"),
+    [
+        ("colours", [], "unknown family"),
+        ("state", [finding("a"), finding("a")], "two checks"),
+        ("state", [finding("a", folds=("b",))], "unknown finding 'b'"),
+        ("state", [finding("a", folds=("b",)), finding("b", folds=("a",))], "cycle"),
+    ],
+)
+def test_registering_a_check_validates_it(family, findings, words):
+    with pytest.raises(ValueError, match=words):
+        registry.register([Check(family, tuple(findings), judge=iter)])
+
+
+def test_a_check_may_speak_only_of_its_own_findings():
+    stray = Check("state", (finding("a"),), judge=lambda evidence: iter([Passed("b")]))
+    with pytest.raises(ValueError, match="speaks of b"):
+        judging.judge(Evidence(Options()), [stray])

@@ -4,6 +4,8 @@ import random
 from functools import partial
 
 import numpy as np
+import torch
+from lightning import LightningDataModule
 from lightning.fabric import seed_everything
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
@@ -35,3 +37,25 @@ def reseed(seed, worker_id):
 
 def seed_everything_in_each_worker(env):
     return loader(env, partial(reseed, env.seed))
+
+
+class Numbers(LightningDataModule):
+    def __init__(self, workers, *, keeps_a_share=False):
+        super().__init__()
+        self.workers, self.keeps_a_share = workers, keeps_a_share
+
+    def setup(self, stage):
+        share = slice(self.trainer.global_rank, None, self.trainer.world_size) if self.keeps_a_share else slice(None)
+        self.rows = torch.arange(48)[share]
+
+    def train_dataloader(self):
+        return DataLoader(self.rows, batch_size=4, shuffle=True, num_workers=self.workers)
+
+
+def data_module(env):
+    return Numbers(env.num_workers)
+
+
+def data_module_split_twice(env):
+    """The Trainer adds a DistributedSampler of its own."""
+    return Numbers(env.num_workers, keeps_a_share=True)

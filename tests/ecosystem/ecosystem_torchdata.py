@@ -1,7 +1,8 @@
 """torchdata's StatefulDataLoader, which saves the state of the sampler and of each worker's dataset."""
 
 import torch
-from torch.utils.data import IterableDataset, TensorDataset, get_worker_info
+from torch.utils.data import DistributedSampler, IterableDataset, TensorDataset, default_collate, get_worker_info
+from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
@@ -49,3 +50,17 @@ def stateful_stream(env):
 
 def position_counted_after_yield(env):
     return StatefulDataLoader(LinesCountedLate(env), batch_size=4, num_workers=env.num_workers)
+
+
+def describe_line(index):
+    return {"text": f"line {index}", "label": index % 5}
+
+
+def node_graph(env, seed_step=0):
+    sampler = DistributedSampler(range(48), env.world_size, env.rank, seed=env.seed + seed_step * env.rank)
+    samples = nodes.ParallelMapper(nodes.SamplerWrapper(sampler), describe_line, num_workers=env.num_workers)
+    return nodes.Loader(nodes.Prefetcher(nodes.Mapper(nodes.Batcher(samples, 4), default_collate), prefetch_factor=2))
+
+
+def node_graph_shuffled_per_rank(env):
+    return node_graph(env, seed_step=100)

@@ -13,9 +13,19 @@ import pytest
 import repro_loader
 
 HERE = Path(__file__).parent
-STORED_IN_FILES = ("webdataset", "h5py", "lmdb")
-SLOW_TO_IMPORT = ("accelerate", "albumentations", "datasets", "lightning", "monai")
+STORED_IN_FILES = ("webdataset", "h5py", "lmdb", "litdata", "streaming")
+SLOW_TO_IMPORT = (
+    "accelerate",
+    "albumentations",
+    "datasets",
+    "lightning",
+    "monai",
+    "litdata",
+    "streaming",
+    "torch_geometric",
+)
 ENDLESS = {"max_batches": 30}
+LEAKS = {"allow": "leak"}  # Each of its datasets leaves shared memory open.
 ONE_RANK = {"ranks": 1}
 NO_WORKERS = {"ranks": (1, 2), "workers": 0}
 
@@ -23,6 +33,11 @@ NO_WORKERS = {"ranks": (1, 2), "workers": 0}
 RECOMMENDED = [
     ("torchdata", "stateful_sampler", ["resume-mismatch", "shard-overlap"], {}),
     ("torchdata", "stateful_stream", ["resume-mismatch", "shard-overlap"], {}),
+    ("torchdata", "node_graph", ["resume-mismatch", "shard-overlap", "missing-samples"], {}),
+    ("litdata", "streaming_loader", ["resume-mismatch", "shard-overlap", "missing-samples"], {}),
+    ("streaming", "streaming_loader", ["resume-mismatch", "shard-overlap", "missing-samples"], LEAKS),
+    ("torch_geometric", "graph_batches", ["shard-overlap", "missing-samples"], {}),
+    ("lightning", "data_module", ["shard-overlap", "missing-samples", "repeated-epoch"], {}),
     ("datasets", "map_style", ["shard-overlap", "missing-samples"], {}),
     ("datasets", "streaming", ["shard-overlap", "missing-samples"], {}),
     ("accelerate", "prepared", ["shard-overlap", "missing-samples"], {}),
@@ -39,6 +54,11 @@ RECOMMENDED = [
 # The library, the target, its one error, words of that error's message, and the options.
 MISUSED = [
     ("torchdata", "position_counted_after_yield", "resume-mismatch", "repeats 1 sample", ONE_RANK),
+    ("torchdata", "node_graph_shuffled_per_rank", "shard-overlap", "never come", NO_WORKERS),
+    ("litdata", "shuffled_per_rank", "shard-overlap", "never come", NO_WORKERS),
+    ("streaming", "shuffled_per_rank", "shard-overlap", "never come", {**NO_WORKERS, **LEAKS}),
+    ("torch_geometric", "shuffled_per_rank", "shard-overlap", "never come", NO_WORKERS),
+    ("lightning", "data_module_split_twice", "missing-samples", "24 of the 48", NO_WORKERS),
     ("datasets", "transform_with_own_generator", "duplicate-randomness", "Two workers", ONE_RANK),
     ("datasets", "stream_shuffled_per_rank", "shard-overlap", "never come", NO_WORKERS),
     ("accelerate", "prepared_with_distributed_sampler", "missing-samples", "24 of the 48", NO_WORKERS),

@@ -3,11 +3,13 @@ import copy
 import dataclasses
 import datetime
 import functools
+import io
 import pickle
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from hypothesis import given, settings
@@ -16,6 +18,7 @@ from PIL import Image
 
 from repro_loader import UsageError
 from repro_loader.trace.digest import describe
+from repro_loader.trace.fields import Scope
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 Pair = collections.namedtuple("Pair", "left right")
@@ -29,6 +32,23 @@ class Slotted:
 class Plain:
     def __init__(self, value):
         self.value, self.owner = value, self
+
+
+class Record(dict):
+    pass
+
+
+class Items(list):
+    pass
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def tagged(value, tag, name="tag"):
+    setattr(value, name, tag)
+    return value
 
 
 DTYPES = [torch.uint8, torch.int64, torch.float16, torch.bfloat16, torch.float64, torch.complex64, torch.float8_e4m3fn]
@@ -64,6 +84,17 @@ MAKERS = {
     "cyclic object": Plain,
     "path": lambda n: Path(f"a/{n}"),
     "fraction": lambda n: Fraction(1, n),
+    "the bytes of a named buffer": lambda n: tagged(io.BytesIO(bytes([n])), "clip.wav", "name"),
+    "the name of a buffer": lambda n: tagged(io.BytesIO(b"a"), n, "name"),
+    "a frame's index": lambda n: pandas.DataFrame({"a": [1]}, index=[n]),
+    "a frame's columns": lambda n: pandas.DataFrame([[1, 1]], columns=["a", "b"] if n == 2 else ["b", "a"]),
+    "a repeated label": lambda n: pandas.Series([n, 1], index=["a", "a"]),
+    "a dict's attribute": lambda n: tagged(Record(x=1), n),
+    "a list's attribute": lambda n: tagged(Items(range(20)), n),
+    "a tensor's attribute": lambda n: tagged(torch.ones(2).as_subclass(Tagged), n, "_private"),
+    "masked tensor": lambda n: torch.masked.masked_tensor(torch.tensor([n, 5.0]), torch.tensor([True, False])),
+    "a tensor's mask": lambda n: torch.masked.masked_tensor(torch.zeros(2), torch.tensor([True, n == 2])),
+    "dtype": lambda n: torch.float32 if n == 2 else torch.int32,
 }
 
 
@@ -80,7 +111,15 @@ def test_strides_do_not_count_but_shape_and_dtype_do():
     assert len({describe(each).digest for each in (grid, grid.reshape(3, 2), grid.view(torch.float64))}) == 3
 
 
+def test_what_cannot_be_read_is_named():
+    with open(__file__, "rb") as file:
+        described = describe({"audio": file, "lines": (line for line in "ab"), "id": 1})
+    assert described.opaque == {"audio": "BufferedReader", "lines": "generator"}
+
+
 def test_no_address_gets_in():
+    traced = [tagged(torch.ones(1).as_subclass(Tagged), [{"id": id(each)}], "_steps") for each in (Record, Items)]
+    assert describe(traced[0]).digest == describe(traced[1]).digest
     assert describe([object(), lambda: 0]).digest == describe([object(), lambda: 0]).digest
 
 
@@ -93,8 +132,8 @@ def test_a_tensor_can_still_be_resized():
 def test_fields_have_paths_and_can_be_ignored_at_any_depth():
     batch = {"x": 1, "meta": [{"time": 2, "id": 3}]}
     assert list(describe(batch).fields) == ["x", "meta.0.time", "meta.0.id"]
-    assert list(describe(batch, ["time", "x"]).fields) == ["meta.0.id"]
-    assert list(describe((1, (2, 3)), ["0"]).fields) == ["1.0", "1.1"]
+    assert list(describe(batch, Scope(["time", "x"])).fields) == ["meta.0.id"]
+    assert list(describe((1, (2, 3)), Scope(["0"])).fields) == ["1.0", "1.1"]
 
 
 def nested(depth):
@@ -105,7 +144,7 @@ def test_nesting_beyond_the_limit_is_refused_unless_it_is_ignored():
     assert len(describe(nested(1000)).fields) == 1
     with pytest.raises(UsageError, match=r"the field tree\.next\.next\.\.\. is nested more than 1000 deep; .* ignore="):
         describe({"tree": nested(1000)})
-    assert list(describe({"tree": nested(5000), "id": 1}, ["tree"]).fields) == ["id"]
+    assert list(describe({"tree": nested(5000), "id": 1}, Scope(["tree"])).fields) == ["id"]
 
 
 def complete_graph(label):

@@ -36,8 +36,8 @@ def test_numbered_samples():
 
 
 def test_stream_knows_its_rank_under_spawn(repro):
-    trace = repro.record(testing.NumberedStream(4), ranks=2, workers=1, start="spawn", epochs=1, key="id")
-    assert [[batch.ids for batch in each.batches] for each in trace.epochs[0]] == [[["0"], ["2"]], [["1"], ["3"]]]
+    trace = repro.record(testing.NumberedStream(4), ranks=2, workers=1, start="spawn", epochs=1)
+    assert [(each.rank, each.sample.shown["id"]) for each in trace.samples] == [(0, "0"), (0, "2"), (1, "1"), (1, "3")]
 
 
 def test_delay_follows_seed_rank_and_key(monkeypatch):

@@ -13,6 +13,7 @@ from repro_loader import Report, Scenario, Trace
 from repro_loader.investigation.checking import investigate
 from repro_loader.scenario.options import Options
 from repro_loader.trace import events
+from repro_loader.trace.rows import INDEX, Rows, column_of
 
 THREE_BUGS = Path(__file__).parents[2] / "examples" / "demo" / "three_bugs.py"
 HOSTILE = """</pre></title></svg>"'><script>document.title='run'</script><img src=x>{{7*7}}&amp;"""
@@ -140,7 +141,7 @@ def test_a_large_trace_gives_a_small_page(show):
         happened += [events.EpochStart(0, rank=rank), events.Loader(workers=8, size=64000, parts=[64000], rank=rank)]
         for step in range(1000):
             place, now = {"rank": rank, "worker": step % 8}, 10**6 * (step + 1)
-            samples = [events.Sample(index * 16 + rank, {}, {}) for index in range(4 * step, 4 * step + 4)]
+            samples = Rows(4, {INDEX: column_of([index * 16 + rank for index in range(4 * step, 4 * step + 4)])})
             happened += [
                 events.Fetch(f"{rank}-{step}", samples, step, now - 1000, time=now, **place),
                 events.SectionVisit("disk", now + 100 * rank, now + 100 * rank + 50 + 100 * (rank == 14), **place),

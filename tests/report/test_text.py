@@ -9,13 +9,13 @@ import sys
 import pytest
 
 from repro_loader import Scenario, Trace
-from repro_loader.checks import families
 from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.judging import judge
+from repro_loader.checks.registry import checks_of
 from repro_loader.cli.display import show_report
 from repro_loader.investigation.reporting import make_report
 from repro_loader.report.condensing import condense
 from repro_loader.report.text import finding_lines
-from repro_loader.scenario.names import FAMILIES
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.scenario import Delays
 from repro_loader.scenario.token import Replay
@@ -30,8 +30,12 @@ def trace(*happened, **scenario):
 
 
 def report_on(family, *traces):
-    statements = families.judge(Evidence(Options(), traces), [family])
-    return make_report(["data.py:build"], Options(), statements, list(FAMILIES[family]), list(traces), 1.5)
+    checks = [check for check in checks_of([family]) if check.family == family]
+    names = [finding.name for check in checks for finding in check.findings]
+    report = make_report(
+        ["data.py:build"], Options(), judge(Evidence(Options(), traces), checks), names, list(traces), 0
+    )
+    return dataclasses.replace(report, seconds=1.5)
 
 
 def overlap():

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from repro_loader.checks import sweeps
+from repro_loader.checks.coverage import Balance, Epoch, baseline_epoch
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.identity import Ledger, ledgers, loaders_in
-from repro_loader.scenario.profiles import DETAILED_SAMPLES
-from repro_loader.trace.events import reader_name
+from repro_loader.samples.diff import Tally, distinct
+from repro_loader.trace.rows import concatenated
 from repro_loader.trace.trace import Trace
 from repro_loader.wording import listed
 
@@ -67,65 +67,38 @@ class CoverageMap:
 
 def coverage_of(evidence: Evidence, trace: Trace) -> CoverageMap | str:
     """Return the map of the epoch with the most repeats and gaps, or why there is none."""
-    maps, reason = [], "no epoch began"
-    for epoch in range(min(len(trace.epochs), _EPOCHS)):
-        swept = sweeps.kind_of(trace) and sweeps.kind_of(trace) == sweeps.kind_of(evidence.reference(trace))
-        found = _from_sweeps(evidence, trace, epoch) if swept else _from_ledgers(evidence, trace, epoch)
-        if isinstance(found, str):
-            reason = found
-        elif len(found.expected):
-            maps.append(_draw(found, epoch))
-        else:
-            reason = "nothing was delivered"
-    return max(maps, key=lambda each: each.repeated + each.missing) if maps else reason
+    if not trace.epochs or not evidence.plain or not evidence.baseline.epochs:
+        return "no run to compare with has ended" if trace.epochs else "no epoch began"
+    if not evidence.identity.reliable:
+        return evidence.identity.doubt
+    maps = []
+    for number in range(min(len(trace.epochs), _EPOCHS)):
+        found = _deliveries(Balance(baseline_epoch(evidence, number), Epoch(evidence.identity, trace, number)))
+        maps += [_draw(found, number)] if len(found.expected) else []
+    return max(maps, key=lambda each: each.repeated + each.missing) if maps else "nothing was delivered"
 
 
-def _from_ledgers(evidence: Evidence, trace: Trace, epoch: int) -> _Deliveries | str:
-    if isinstance(pair := ledgers(evidence, trace, epoch), str):
-        return pair
-    ours, usual = pair
-    if ours.kind == "count":
-        return "no field tells the samples apart; pass key= to say where their ids are"
-    complete, due = ours.complete and usual.complete and trace.completed, usual.counts()
-    items = {item.identity: item for item in (*(usual.items if complete else ()), *ours.items)}
-    order = _in_order(ours, [*items, *(_all_indices(trace, epoch) if complete and ours.kind == "index" else ())])
-    place = {identity: number for number, identity in enumerate(order)}
-    by_reader: dict[str, list[int]] = {}
-    for item in sorted(ours.items, key=lambda item: (item.rank, item.worker or 0)):
-        by_reader.setdefault(reader_name(item.rank, item.worker), []).append(place[item.identity])
+def _deliveries(balance: Balance) -> _Deliveries:
+    usual, ours = balance.usual, balance.ours
+    complete = usual.table.complete and ours.table.complete and ours.trace.completed
+    everything = concatenated([usual.names, ours.names, balance.lost] if complete else [ours.names])
+    names = distinct(everything)
+    # Digests have no order of their own, so they take that of the baseline.
+    order = np.arange(len(names)) if ours.identity.is_exact else np.argsort(np.unique(everything, return_index=True)[1])
+    column_of = np.argsort(order)
+    readers = ours.table.by_worker().items()
 
-    def name(number: int) -> str:
-        return ours.name(items[order[number]]) if order[number] in items else str(order[number])
+    @functools.cache
+    def label(column: int) -> str:
+        name = names[order[column]]
+        return (usual if name in usual.names else ours).label(name)
 
-    expected = np.array([max(1, due[identity]) if ours.kind == "content" else 1 for identity in order], dtype=np.int64)
-    return _Deliveries({reader: np.array(places) for reader, places in by_reader.items()}, expected, name, complete)
-
-
-def _all_indices(trace: Trace, epoch: int) -> range:
-    """Even the smallest scenario may leave some out, so they come from the dataset's length, unless it is a part."""
-    loader = loaders_in(trace, epoch)[0]
-    whole = loader.size == sum(loader.parts) and (loader.size or 0) <= 2 * DETAILED_SAMPLES
-    return range(loader.size or 0) if whole else range(0)
-
-
-def _in_order(ledger: Ledger, identities: list[Hashable]) -> list[Hashable]:
-    distinct = list(dict.fromkeys(identities))
-    numeric = ledger.kind != "content" and all(str(each).isdecimal() for each in distinct)
-    return sorted(distinct, key=lambda each: (len(str(each)), str(each))) if numeric else distinct
-
-
-def _from_sweeps(evidence: Evidence, trace: Trace, epoch: int) -> _Deliveries | str:
-    reference, kind = evidence.reference(trace), sweeps.kind_of(trace)
-    ours = sweeps.shares_of(evidence, trace, epoch)
-    known, due = sweeps.shares_of(evidence, reference, min(epoch, len(reference.epochs) - 1)).counted()
-    samples = np.union1d(known, ours.counted()[0])
-    if kind == "content" and len(samples) > 1.5 * len(known):
-        return "the samples are random, so their contents do not tell them apart; pass key="
-    expected = np.ones(len(samples), dtype=np.int32)
-    if kind == "content":
-        expected[np.searchsorted(samples, known)] = due
-    by_reader = {reader: np.searchsorted(samples, ids) for reader, ids in ours.ids.items()}
-    return _Deliveries(by_reader, expected, lambda n: str(samples[n]) if kind in sweeps.READABLE else f"#{n}", True)
+    return _Deliveries(
+        by_reader={str(reader): column_of[np.searchsorted(names, ours.names[rows])] for reader, rows in readers},
+        expected=Tally.of(usual.due).count_of(names[order]).clip(min=1),
+        name=label,
+        complete=complete,
+    )
 
 
 def _draw(found: _Deliveries, epoch: int) -> CoverageMap:
@@ -165,5 +138,7 @@ def _cells(columns: list[int], step: int, size: int, name: Callable[[int], str],
         stretch = list(group)
         first, last = stretch[0][0] * step, min(size, (stretch[-1][0] + 1) * step) - 1
         if kind := _KINDS[stretch[0][1]]:
-            label = f"sample {name(first)}" if first == last else f"samples {name(first)} to {name(last)}"
-            yield Cell(kind, 100 * stretch[0][0] / len(columns), 100 * len(stretch) / len(columns), label * singly)
+            label = ""
+            if singly:
+                label = f"sample {name(first)}" if first == last else f"samples {name(first)} to {name(last)}"
+            yield Cell(kind, 100 * stretch[0][0] / len(columns), 100 * len(stretch) / len(columns), label)

@@ -67,7 +67,8 @@ def featured(traces: Sequence[Trace], behind_findings: Sequence[Trace | None]) -
     """Return the runs behind findings, and then a busy one with delays and a wide one without."""
     whole = [trace for trace in traces if trace.completed and not (trace.scenario.experiment or trace.scenario.resume)]
     delayed = [trace for trace in whole if trace.scenario.delays]
-    undisturbed = [trace for trace in whole if not trace.scenario.is_only_compared]
+    undisturbed = [trace for trace in whole if not (trace.scenario.is_only_compared or trace.scenario.control)]
+    undisturbed = [trace for trace in undisturbed if not trace.scenario.mixed_hash_seeds]
     # The table of devices shows all there is to see in a run that was made for it.
     chosen = [trace for trace in behind_findings if trace and trace.scenario.experiment != "devices"]
     chosen = [trace for trace in chosen if trace in traces]

@@ -11,14 +11,13 @@ from typing import Any
 import jinja2
 
 from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.registry import FINDINGS
 from repro_loader.report import text
-from repro_loader.report.catalog import CATALOG
 from repro_loader.report.model import Report
 from repro_loader.report.page import devices, matrix
 from repro_loader.report.page.coverage_map import coverage_of
 from repro_loader.report.page.timeline import timeline_of
 from repro_loader.scenario.options import Options
-from repro_loader.trace.events import IdCounts
 from repro_loader.trace.trace import Trace
 from repro_loader.wording import counted
 
@@ -60,7 +59,9 @@ def _body(report: Report, prefix: str, level: int) -> str:
         by_subject.setdefault(trace.subject, []).append(trace)
     if len(by_subject) > 1 and not any(trace.findings for trace in by_subject.get("", ())):
         by_subject.pop("", None)  # the runs that only listed a script's loaders
-    subjects = [_subject(name, traces, [run for _, run in findings]) for name, traces in by_subject.items()]
+    subjects = [
+        _subject(name, traces, report.seed, [run for _, run in findings]) for name, traces in by_subject.items()
+    ]
     featured = [run["trace"] for subject in subjects for run in subject["featured"]]
     anchors = {trace: f"{prefix}run-{number}" for number, trace in enumerate(featured, 1)}
     return _render(
@@ -68,12 +69,11 @@ def _body(report: Report, prefix: str, level: int) -> str:
     )
 
 
-def _subject(name: str, traces: list[Trace], behind_findings: list[Trace | None]) -> dict[str, Any]:
-    evidence = Evidence(Options(), traces)
+def _subject(name: str, traces: list[Trace], seed: int, behind_findings: list[Trace | None]) -> dict[str, Any]:
+    evidence = Evidence(Options(seed=seed), traces)
     featured = [
         {
             "trace": trace,
-            "counts": trace.of(IdCounts),
             "timeline": timeline_of(trace),
             "coverage": coverage_of(evidence, trace),
         }
@@ -105,6 +105,6 @@ def _environment() -> jinja2.Environment:
         devices.device_rows,
         devices.are_simulated,
     )
-    environment.globals.update({helper.__name__: helper for helper in helpers}, catalog=CATALOG)
+    environment.globals.update({helper.__name__: helper for helper in helpers}, catalog=FINDINGS)
     environment.filters["percent"] = lambda value: f"{round(value, 2):g}%"
     return environment

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
+from repro_loader.discovery.stand_ins import StandIns
 from repro_loader.engine.carrying import Cargo, Definitions
 from repro_loader.engine.job import Job
 from repro_loader.engine.modules import ModuleFiles
@@ -17,8 +18,6 @@ from repro_loader.probes.reach import reachable
 from repro_loader.scenario.options import Options
 from repro_loader.trace.digest import digest_leaf
 from repro_loader.trace.fields import BY_TEXT, SCALARS, is_a, is_array
-
-from .stand_ins import StandIns
 
 # Python adds these to a class when it is first pickled or inspected.
 _CACHES = (".__slotnames__", ".__annotations__")

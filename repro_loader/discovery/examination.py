@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from repro_loader.checks.check import Note, Statement, Unchecked
+from repro_loader.checks.coverage import ignores_ranks
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.single_gpu import ignores_ranks
-from repro_loader.checks.statements import Fact, Note, Statement, Unchecked
-from repro_loader.investigation.gathering import gather
+from repro_loader.checks.registry import CHECKS, FINDINGS
+from repro_loader.discovery.capture import Capture
+from repro_loader.investigation import checking
 from repro_loader.investigation.reporting import make_report
 from repro_loader.report.model import Report
-from repro_loader.scenario.names import FAMILIES, FAMILY_OF
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.profiles import PROFILES
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.events import Batch, Failure
 from repro_loader.trace.trace import Trace
-
-from .capture import Capture
-from .marker import Choices
 
 _TRIAL_BATCHES = 32
 
@@ -34,23 +33,16 @@ def obstacle(found: Capture) -> str:
     return found.obstacle or (f"{gone} was gone when the test ended" if gone else "")
 
 
-def examine(found: Capture, choices: Choices) -> Report:
+def examine(found: Capture, given: Mapping[str, Any], for_this_test: Collection[str]) -> Report:
+    """`for_this_test` names those of the `given` options that were chosen for this loader's test in particular."""
     began = time.monotonic()
-    narrowed, remarks = _try_out(found, choices)
-    options = Options.parse({**choices.options, **narrowed})
-    evidence, statements = gather(found.target, options, FAMILIES)
+    narrowed, remarks = _try_out(found, given, for_this_test)
+    evidence = Evidence(Options.parse({**given, **narrowed}), discovered=True)
+    statements = checking.examine(found.target, evidence, CHECKS)
     for trace in evidence.traces:
         if trace.scenario.experiment == "scout" and trace.scenario.processes <= 1 + found.workers:
             _require_completed(trace)
-    for fact in statements:
-        if isinstance(fact, Fact) and _needs_spawn(fact):
-            fact.circumstance = "discovered"
-    seconds = time.monotonic() - began
-    return make_report([found.title], options, statements + remarks, [*FAMILY_OF], evidence.traces, seconds)
-
-
-def _needs_spawn(fact: Fact) -> bool:
-    return fact.name == "unpicklable" or (fact.name == "crash" and fact.runs[0].scenario.start != "fork")
+    return make_report([found.title], evidence.options, statements + remarks, [*FINDINGS], evidence.traces, began)
 
 
 def _error(trace: Trace | None) -> str:
@@ -62,25 +54,26 @@ def _require_completed(trace: Trace | None) -> None:
         raise CannotRun(f"it does not run outside its test ({_error(trace)})")
 
 
-def _try_out(found: Capture, choices: Choices) -> tuple[dict[str, Any], list[Statement]]:
+def _try_out(
+    found: Capture, given: Mapping[str, Any], for_this_test: Collection[str]
+) -> tuple[dict[str, Any], list[Statement]]:
     """Run the loader much as its test did. Return options that keep it within its range, and what they leave out."""
-    options = Options.parse({**choices.options, "ranks": None, "replicas": None})
+    options = Options.parse({**given, "ranks": None, "replicas": None, "nodes": None})
     usual = Scenario(workers=min(found.workers, 2), seed=options.seed, epochs=1, max_batches=_TRIAL_BATCHES)
-    alone, spread = usual.but(workers=0), usual.but(ranks=2)
-    evidence, _ = gather(found.target, options, [], list(dict.fromkeys((usual, alone, spread))))
+    alone, spread, evidence = usual.but(workers=0), usual.but(ranks=2), Evidence(options)
+    checking.examine(found.target, evidence, [], [usual, alone, spread, alone.but(ranks=2)])
     _require_completed(trace := evidence.tried(usual))
     if trace and not trace.of(Batch):
         raise CannotRun("it yields no batches outside its test")
     narrowed: dict[str, Any] = {}
     remarks: list[Statement] = []
-    if not evidence.find(alone) and "workers" not in choices.own:
+    if not evidence.find(alone) and "workers" not in for_this_test:
         narrowed["workers"] = [count for count in options.workers or PROFILES[options.profile].workers if count] or 1
         remarks.append(Note(f"Not run without workers, which it seems to need ({_error(evidence.tried(alone))})."))
-    if "ranks" not in choices.own and (reason := _why_single(found, evidence, spread)):
-        narrowed |= {"ranks": 1, "replicas": None}
+    if "ranks" not in for_this_test and (reason := _why_single(found, evidence, spread)):
+        narrowed |= {"ranks": 1, "replicas": None, "nodes": None}
         hint = f"ranks were not varied: {reason}; if it is meant for several, mark the test with ranks=[1, 2]"
-        names = ("shard-overlap", "missing-samples", "uneven-ranks", "world-size-dependent")
-        remarks += [Unchecked(name, hint) for name in names]
+        remarks += [Unchecked(name, hint, of_ranks=True) for name, each in FINDINGS.items() if "ranks" in each.varies]
     return narrowed, remarks
 
 

@@ -1,0 +1,88 @@
+"""Call the checks, and apply the rules that hold for all of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from repro_loader.checks.check import Check, Circumstance, Fact, Note, Statement, Statements, Unchecked
+from repro_loader.checks.evidence import Evidence
+from repro_loader.trace.events import Batch, Ignored, ProbeFailed
+from repro_loader.wording import counted, listed
+
+ON_SEVERAL_NODES = Circumstance(
+    "warning",
+    condition="it shows only on several nodes, and you did not choose `nodes`",
+    remark="It shows only on several nodes; if you train on several, pass nodes=2.",
+    yields_to_strict=False,
+)
+
+
+def judge(evidence: Evidence, checks: Sequence[Check]) -> list[Statement]:
+    statements: list[Statement] = []
+    for check in checks:
+        said = list(check.judge(evidence))
+        if strays := {each.name for each in said if not isinstance(each, Note)} - {
+            each.name for each in check.findings
+        }:
+            raise ValueError(f"a check of {check.family} speaks of {listed(strays)}, which it has not declared")
+        statements += [*_apart_from_controls(evidence, said), *_gaps(evidence, check)]
+    if not evidence.completed:  # Each check's own reason would only hide this one.
+        statements = [each for each in statements if isinstance(each, (Fact, Note))]
+    return [*statements, *_remarks(evidence)]
+
+
+def _apart_from_controls(evidence: Evidence, statements: list[Statement]) -> Statements:
+    """A run on nodes that nobody asked for has a rank count of its own, and answers only for what the nodes cause."""
+    facts = [each for each in statements if isinstance(each, Fact)]
+    shown = {(fact.name, trace) for fact in facts for trace in (fact.runs[0], *fact.also)}
+    for each in statements:
+        if not isinstance(each, Fact) or not (
+            evidence.is_on_unasked_nodes(each.runs[0]) or each.runs[0].scenario.control
+        ):
+            yield each
+        elif not each.runs[0].scenario.control:
+            one_node = each.runs[0].scenario.but(nodes=1)
+            control = one_node if evidence.tried(one_node) else one_node.but(control=True)
+            evidence.ask(control)
+            if (each.name, evidence.tried(control)) not in shown:
+                yield dataclasses.replace(each, circumstance=each.circumstance or ON_SEVERAL_NODES)
+
+
+def _gaps(evidence: Evidence, check: Check) -> Statements:
+    """A check has not passed if a probe of its own failed, or if counts that it needs did not run."""
+    failed = {event.probe: event.error for _, event in evidence.events(ProbeFailed, evidence.traces)}
+    for finding in check.findings:
+        for probe in failed.keys() & finding.probes:
+            yield Unchecked(finding.name, f"the {probe} probe of repro-loader failed: {failed[probe]}")
+        for factor in finding.varies:
+            if counts := _counts_that_did_not_run(evidence, factor):
+                reason = f"it did not run with {listed(counted(count, factor[:-1]) for count in counts)}"
+                yield Unchecked(finding.name, reason, of_ranks=factor == "ranks")
+
+
+def _counts_that_did_not_run(evidence: Evidence, factor: str) -> list[int]:
+    """Of the profile's counts a pipeline may refuse some, as long as it runs on several ranks."""
+    ran = {getattr(trace.scenario, factor) for trace in evidence.plain}
+    failed = {getattr(trace.scenario, factor) for trace in evidence.traces if not trace.scenario.control} - ran
+    options = evidence.options
+    if asked := (options.ranks or options.virtual_ranks) if factor == "ranks" else options.workers:
+        return sorted(failed & set(asked))
+    return sorted(failed) if factor == "ranks" and not any(trace.is_distributed for trace in evidence.plain) else []
+
+
+def _remarks(evidence: Evidence) -> Statements:
+    if not evidence.plain or evidence.baseline.scenario.virtual:
+        return
+    baseline = evidence.baseline
+    matched = {event.name for _, event in evidence.events(Ignored, evidence.traces)}
+    for name in evidence.options.ignore:
+        if name not in matched and (batches := baseline.of(Batch)):
+            fields = listed(filter(None, batches[0].fields), 12) or "none with a name"
+            yield Note(f"ignore={name!r} matches no field, so it has no effect; the batches have the fields {fields}.")
+    if baseline.built.has_set_epoch:
+        yield Note("The harness called set_epoch; a generator function as the target would check your own loop too.")
+    if baseline.truncated:
+        read = counted(max(each.read for each in baseline.epochs[0]), "batch")
+        beyond = " Beyond them: indices requested, contents not checked." if baseline.epochs[0][0].listed else ""
+        yield Note(f"The data is long or endless, so each rank read its first {read}; see max_batches=.{beyond}")

@@ -1,0 +1,70 @@
+"""All that the pytest plugin may use beside the public interface. It gets reports, and never traces or statements.
+
+Names are imported on first use, so an idle plugin costs nothing.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from repro_loader.discovery.capture import Capture, capture
+    from repro_loader.discovery.examination import CannotRun, examine, obstacle
+    from repro_loader.discovery.stand_ins import StandIns
+    from repro_loader.discovery.watching import Watcher
+    from repro_loader.engine.job import name_of
+    from repro_loader.engine.runner import usable_cores
+    from repro_loader.investigation.replaying import replay
+    from repro_loader.probes.callsite import origin
+    from repro_loader.report.destination import Destination
+    from repro_loader.report.page.rendering import Part, body_of, page_of_parts
+    from repro_loader.report.text import finding_lines, is_unchecked, plain, replay_line, unmet_lines, wrapped
+    from repro_loader.scenario.config import Target, find_config, read_config, read_targets
+    from repro_loader.scenario.grid import scenarios_of
+    from repro_loader.scenario.options import Options, flags
+    from repro_loader.scenario.platform import START_METHODS
+    from repro_loader.scenario.token import Replay, command_for
+    from repro_loader.testing._runs import record_on_devices, run_on_ranks
+    from repro_loader.testing._snapshot_file import Snapshot
+    from repro_loader.testing._snapshots import Recording
+    from repro_loader.wording import counted
+
+__all__ = [
+    "START_METHODS", "CannotRun", "Capture", "Destination", "Options", "Part", "Recording", "Replay", "Snapshot",
+    "StandIns", "Target", "Watcher", "body_of", "capture", "command_for", "counted", "examine", "find_config",
+    "finding_lines", "flags", "is_unchecked", "name_of", "obstacle", "origin", "page_of_parts", "plain", "read_config",
+    "read_targets", "record_on_devices", "replay", "replay_line", "run_on_ranks", "scenarios_of", "unmet_lines",
+    "usable_cores", "wrapped",
+]  # fmt: skip
+
+# The lightest come first, and those that import torch last.
+_HOMES = (
+    "wording",
+    "scenario.platform",
+    "scenario.options",
+    "scenario.config",
+    "scenario.grid",
+    "scenario.token",
+    "report.text",
+    "report.destination",
+    "probes.callsite",
+    "engine.job",
+    "engine.runner",
+    "investigation.replaying",
+    "discovery.watching",
+    "discovery.stand_ins",
+    "discovery.capture",
+    "discovery.examination",
+    "report.page.rendering",
+    "testing._snapshot_file",
+    "testing._snapshots",
+    "testing._runs",
+)
+
+
+def __getattr__(name: str) -> Any:
+    for home in _HOMES if name in __all__ else ():
+        if value := vars(import_module(f"repro_loader.{home}")).get(name):
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

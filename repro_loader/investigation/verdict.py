@@ -1,0 +1,99 @@
+"""Turn statements into findings. Severity, `strict`, `allow`, `require` and folding are all applied here."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from repro_loader.checks.check import Fact, Note, Passed, Severity, Statement, Unchecked
+from repro_loader.checks.registry import FAMILIES, FINDINGS
+from repro_loader.scenario.options import Options
+from repro_loader.trace.trace import Trace
+
+_GRAVITY = {"note": 0, "warning": 1, "error": 2}
+
+
+@dataclass(eq=False)
+class Graded:
+    fact: Fact
+    severity: Severity
+    shown_by: list[Trace]  # the runs with this fault, or with one of its consequences
+
+    @property
+    def remark(self) -> str:
+        return self.fact.circumstance.remark if self.fact.circumstance else ""
+
+
+@dataclass
+class Verdict:
+    findings: list[Graded]
+    allowed: list[Graded]
+    checks: dict[str, tuple[str, str]]  # by name, the status and the reason
+    notes: list[str]
+    unmet: list[str]  # the checks that were required and have not passed
+
+
+def decide(statements: Iterable[Statement], options: Options, names: Iterable[str]) -> Verdict:
+    """`names` are the checks that were asked for."""
+    statements, names = list(statements), list(names)
+    graded = [_grade(each, options.strict) for each in statements if isinstance(each, Fact) and each.name in names]
+    graded.sort(
+        key=lambda each: (-_GRAVITY[each.severity], bool(each.fact.circumstance), each.fact.runs[0].scenario.size)
+    )
+    notes = [each.text for each in statements if isinstance(each, Note)]
+    notes += [each.remark for each in graded if each.severity == "note"]
+    graded = [each for each in graded if each.severity != "note"]
+    checks = _statuses(statements, names)
+    causes = {each: cause for each in graded if (cause := _cause_of(each, graded, options.allow))}
+    best: dict[str, Graded] = {}
+    for each in graded:
+        root = each
+        while root in causes:
+            root = causes[root]
+        if best.setdefault(root.fact.name, root) is not each:
+            best[root.fact.name].shown_by += each.shown_by
+        checks[each.fact.name] = ("failed", f"a consequence of {root.fact.name}")
+    checks.update({name: ("failed", "allowed" if name in options.allow else "") for name in best})
+    ordered = sorted((best[name] for name in FINDINGS if name in best), key=lambda each: -_GRAVITY[each.severity])
+    return Verdict(
+        findings=[each for each in ordered if each.fact.name not in options.allow],
+        allowed=[each for each in ordered if each.fact.name in options.allow],
+        checks=checks,
+        notes=list(dict.fromkeys(notes)),
+        unmet=list(dict.fromkeys(_unmet(options.require, checks))),
+    )
+
+
+def _grade(fact: Fact, strict: bool) -> Graded:
+    severity = fact.circumstance.severity if fact.circumstance else FINDINGS[fact.name].severity
+    promoted = strict and (not fact.circumstance or fact.circumstance.yields_to_strict)
+    return Graded(fact, "error" if promoted else severity, [fact.runs[0], *fact.also])
+
+
+def _cause_of(consequence: Graded, graded: list[Graded], allow: Collection[str]) -> Graded | None:
+    """Only the gravest and simplest fact of each finding can be a cause, since that is the one which is reported."""
+    speakers = {each.fact.name: each for each in reversed(graded)}
+    for cause in (speakers[name] for name in FINDINGS if name in speakers and name not in allow):
+        finding = FINDINGS[cause.fact.name]
+        can_explain = (
+            consequence.fact.name in finding.folds and _GRAVITY[cause.severity] >= _GRAVITY[consequence.severity]
+        )
+        if can_explain and finding.explains(cause.fact, consequence.fact):
+            return cause
+    return None
+
+
+def _statuses(statements: list[Statement], names: list[str]) -> dict[str, tuple[str, str]]:
+    checks = dict.fromkeys(names, ("not-checked", "no scenario ran to its end"))
+    checks.update({each.name: ("passed", "") for each in statements if isinstance(each, Passed)})
+    checks.update({each.name: ("not-checked", each.reason) for each in statements if isinstance(each, Unchecked)})
+    return {name: checks[name] for name in names}
+
+
+def _unmet(required: Collection[str], checks: dict[str, tuple[str, str]]) -> Iterator[str]:
+    """A family has passed if its essential checks have and none has failed. The others may not apply to a pipeline."""
+    for wanted in required:
+        for name in FAMILIES.get(wanted, [wanted]):
+            state = checks.get(name, ("not-checked", ""))[0]
+            if state == "failed" or (state != "passed" and (name == wanted or FINDINGS[name].essential)):
+                yield name

@@ -1,0 +1,77 @@
+"""The moments at which a probe may look at a pipeline.
+
+The recorders of loaders, fetches and batches call these hooks, and know no probe by name. A probe records events and
+decides nothing. One that raises is switched off, and the checks that need it say so: its error is never the user's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from repro_loader.errors import UsageError
+from repro_loader.probes.context import emit
+from repro_loader.probes.torch_private import Fetcher
+from repro_loader.trace.events import Loader, ProbeFailed
+
+
+class Probe:
+    """Each process has its own instance of each probe that its scenario wants."""
+
+    name = ""
+    experiments: tuple[str, ...] = ()  # those that switch it on; with none, every run has it
+
+    def switch_on(self, lasting: ExitStack) -> None:
+        """In every process, before the user's code is imported."""
+
+    def rank_begins(self, lasting: ExitStack) -> None:
+        """In a rank, before the target is imported."""
+
+    def process_begins(self, number: int, of_loader: bool) -> None:
+        """In a rank's `number`th child."""
+
+    def pipeline_built(self, batches: Any) -> None:
+        """In a rank, with what the harness will iterate."""
+
+    def pipeline_discarded(self) -> None:
+        """In a rank, once nothing of ours refers to the pipeline."""
+
+    def epoch_begins(self) -> None: ...
+
+    def batch_received(self, number: int) -> None: ...
+
+    def epoch_ends(self, truncated: bool) -> None: ...
+
+    def pass_begins(self, loader: DataLoader[Any], sent: Mapping[str, Any]) -> None:
+        """In the process that iterates a loader, before its workers start. They are given what is in `sent`."""
+
+    def batch_leaves(self, loader: Loader, batch: Any) -> None: ...
+
+    def reader_begins(self, dataset: Any) -> None:
+        """In a worker, or in a rank that has none, at the start of each pass."""
+
+    def before_fetch(self, fetcher: Fetcher, indices: Any, number: int) -> None: ...
+
+    def before_collate(self) -> None: ...
+
+    def after_fetch(self, number: int) -> None:
+        """Also after a fetch that raised. These three are called only for the batches that are watched in detail."""
+
+    def batch_made(self, number: int, volume: int) -> None: ...
+
+
+switched_on: list[Probe] = []
+
+
+def call(hook: Callable[[Probe], object]) -> None:
+    for probe in switched_on[:]:
+        try:
+            hook(probe)
+        except UsageError:
+            raise
+        except Exception as error:
+            switched_on[:] = [each for each in switched_on if each is not probe]
+            emit(ProbeFailed(probe.name, f"{type(error).__name__}: {error}"))
