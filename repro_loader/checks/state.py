@@ -17,7 +17,9 @@ _REREAD_EPOCHS = 3  # with draws that follow the epoch, a change may by chance b
 
 
 def plan(shapes: Shapes) -> Iterator[Scenario]:
-    yield shapes.glimpse(shapes.small, _REREAD_BATCHES, experiment="reread", epochs=_REREAD_EPOCHS)
+    # A wrapper that was cut short is not started again, and a change shows only in a second pass.
+    batches = shapes.brief_length[0] if shapes.small.built.kind == "iterable" else _REREAD_BATCHES
+    yield shapes.glimpse(shapes.small, batches, experiment="reread", epochs=_REREAD_EPOCHS)
 
 
 def judge(evidence: Evidence) -> Statements:

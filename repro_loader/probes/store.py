@@ -103,7 +103,7 @@ def _places(path: str, value: Any, samples: int) -> Iterator[tuple[str, Place]]:
             Place(digest_leaf(value)[0], preview(value), is_bulk=False, is_blank=value in (None, 0, -1, "", b"")),
         )
     elif issubclass(type(value), (list, deque)) and "[" in path:
-        yield path, Place(str(len(value)), f"{len(value)} items", is_bulk=False, is_blank=not len(value))
+        yield path, _list_place(value)
     elif issubclass(type(value), _BUFFERS) or is_frame(value):
         contents = value.getvalue() if isinstance(value, io.BytesIO) else value
         is_blank = not len(contents) or (isinstance(contents, (bytes, bytearray)) and not any(contents))
@@ -115,6 +115,13 @@ def _places(path: str, value: Any, samples: int) -> Iterator[tuple[str, Place]]:
             if shape[0] <= _WIDTH:
                 return
         yield path, _array_place(value)
+
+
+def _list_place(items: Any) -> Place:
+    """A list of numbers is one record, whichever of them changes. Their order is left out, since lists get shuffled."""
+    if len(items) > _WIDTH or not all(type(item) in (int, float) for item in items):
+        return Place(str(len(items)), f"{len(items)} items", is_bulk=False, is_blank=False)
+    return Place(describe(sorted(items)).digest, preview(items), is_bulk=False, is_blank=not any(items))
 
 
 def _size_in_bytes(value: Any) -> int:

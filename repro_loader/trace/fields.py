@@ -175,7 +175,10 @@ def _children(value: Any) -> Iterable[tuple[str, Any]]:
         if len(value) <= _LONGEST_RECORD or not all(type(item) in SCALARS for item in value):
             yield from ((str(number), item) for number, item in enumerate(value))
     elif is_frame(value):
-        yield from value.to_dict().items() if value.ndim == 1 else _children(value.to_dict("list"))
+        if value.ndim == 1:
+            yield from ((str(label), item) for label, item in value.to_dict().items())
+        else:
+            yield from _children(value.to_dict("list"))
     elif own := attributes(value):
         yield from own.items()
     elif isinstance(recipe := _pickled(value), tuple):

@@ -117,7 +117,7 @@ def test_no_experiment_hangs_a_loop_in_which_only_the_first_rank_loads(cut_short
             dist.barrier()
 
     report = check(
-        loop, profile="quick", ranks=2, workers=2, delays="off", timeout=20, max_batches=3 if endless else None
+        loop, profile="quick", ranks=2, workers=2, delays="off", timeout=20, max_batches=3 if cut_short else None
     )
     assert (found(report), check_named(report, "hang").status) == ({}, "passed")
     assert check_named(report, "unpicklable").status == "passed"
