@@ -5,7 +5,7 @@ This package needs only torch, NumPy and filelock. The deliberately faulty twins
 
 from ._distributed_sampler import DistributedSampler
 from ._elastic_sampler import ElasticSampler
-from ._fixed_workers import FixedWorkerLoader, seed_worker
+from ._fixed_workers import FixedWorkerLoader
 from ._lock import SharedLock
 from ._locked_dataset import LockedDataset
 from ._mixed_sampler import MixedBatchDistributedSampler
@@ -17,6 +17,7 @@ from ._run_once import RunOnceLoader
 from ._seeded import SeededDataset, SeededStream
 from ._sharding import ShardedStream, shard, shard_chunks
 from ._slot_generators import SlotGenerators
+from ._worker_seeds import seed_worker
 
 __all__ = [
     "DispatchPolicy",

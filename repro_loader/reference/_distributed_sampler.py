@@ -6,7 +6,8 @@ from collections.abc import Sized
 from typing import Any
 
 from ._arguments import TAILS, Tail, length, require_choice
-from ._sampler import ResumableSampler, Share, require_a_full_round, share_of
+from ._pass import Share
+from ._sampler import ResumableSampler, require_a_full_round, share_of
 
 
 class DistributedSampler(ResumableSampler):
@@ -36,13 +37,13 @@ class DistributedSampler(ResumableSampler):
         self._size = length("dataset", dataset)
         require_choice("tail", tail, TAILS)
         self.tail = tail
-        super().__init__(num_replicas, rank, shuffle, seed)
+        super().__init__([dataset], num_replicas, rank, shuffle, seed)
         require_a_full_round(self._size, self.num_replicas, tail)
 
-    def _share(self) -> Share:
+    def _share(self, start: int) -> Share:
         total = share_of(self._size, self.num_replicas, self.rank, self.tail)
-        first = self._start * self.num_replicas + self.rank
-        return Share(self._size, first, self.num_replicas, max(total - self._start, 0))
+        first = start * self.num_replicas + self.rank
+        return Share(self._size, first, self.num_replicas, max(total - start, 0))
 
     def _settings(self) -> dict[str, Any]:
         return {"size": self._size, "num_replicas": self.num_replicas, "tail": self.tail}

@@ -7,7 +7,8 @@ from collections.abc import Sized
 from typing import Any
 
 from ._arguments import INT64_MAX, TAILS, Tail, integer, length, require_choice
-from ._sampler import ResumableSampler, Share, require_a_full_round, share_of
+from ._pass import Share
+from ._sampler import ResumableSampler, require_a_full_round, share_of
 
 
 class ElasticSampler(ResumableSampler):
@@ -35,12 +36,12 @@ class ElasticSampler(ResumableSampler):
         self._size = integer("dataset", dataset, 0, INT64_MAX) if is_count else length("dataset", dataset)
         require_choice("tail", tail, TAILS)
         self.tail = tail
-        super().__init__(num_replicas, rank, shuffle, seed)
+        super().__init__([dataset], num_replicas, rank, shuffle, seed)
         require_a_full_round(self._size, self.num_replicas, tail)
 
-    def _share(self) -> Share:
-        remaining = share_of(self._size - self._start, self.num_replicas, self.rank, self.tail)
-        return Share(self._size, self._start + self.rank, self.num_replicas, remaining)
+    def _share(self, start: int) -> Share:
+        remaining = share_of(self._size - start, self.num_replicas, self.rank, self.tail)
+        return Share(self._size, start + self.rank, self.num_replicas, remaining)
 
     def _settings(self) -> dict[str, Any]:
         return {"size": self._size}

@@ -1,74 +1,129 @@
-"""Getting the epoch number to wrapped objects and to workers that are already running."""
+"""Which epoch a piece is in, when the program, a sampler and a framework may each have a say.
+
+The program *sets* an epoch by calling the piece's ``set_epoch``, and from then on only such calls move it. Until
+then, the piece *follows* the sampler that was built over it, or the framework that is reading it.
+"""
 
 from __future__ import annotations
 
+import enum
 import multiprocessing
 import os
+import warnings
 import weakref
 from typing import Any
 
-import torch
-from torch.utils.data import ChainDataset, ConcatDataset
-
+from . import _frameworks
 from ._arguments import epoch_number
+from ._shared_bytes import SharedBytes
+
+_NUMBER, _ORIGIN, _REPEATED = range(3)
+_CELL_BYTES = 3 * 8
+# A loop may tell the sampler before it tells the dataset, so being one epoch behind is normal.
+_EPOCHS_BEHIND_TO_WARN = 2
 
 
-def forward_epoch(target: object, epoch: int) -> None:
-    """Call ``set_epoch`` on ``target`` or, where it has none, on whatever it wraps."""
-    if hasattr(target, "set_epoch"):
-        target.set_epoch(epoch)
-    else:
-        forward_epoch_to_parts(target, epoch)
+class Origin(enum.IntEnum):
+    UNKNOWN = 0
+    FOLLOWED = 1
+    SET = 2
 
 
-def forward_epoch_to_parts(target: object, epoch: int) -> None:
-    if isinstance(target, ConcatDataset | ChainDataset):
-        parts: list[object] = list(target.datasets)
-    else:
-        parts = [getattr(target, name, None) for name in ("batch_sampler", "sampler", "dataset")]
-    for part in parts:
-        if part is not None and part is not target:
-            forward_epoch(part, epoch)
+class Epoch:
+    """An epoch number in one process. ``drawer`` names the piece for warnings, if its draws depend on the epoch."""
+
+    def __init__(self, drawer: str | None = None) -> None:
+        self._drawer = drawer
+        self._cell: Any = [0, Origin.UNKNOWN, False]
+        self._pinned = False
+        self._framework_epoch: int | None = None
+        self._latest_followed = -1
+        self._epochs_behind = 0
+        self._passes_without_an_epoch = 0
+        self._warned = False
+
+    def get(self) -> int:
+        return int(self._cell[_NUMBER])
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self._cell[_ORIGIN])
+
+    def set(self, epoch: int) -> None:
+        self._write(epoch_number(epoch), Origin.SET)
+        # On several processes accelerate makes this call in a resumed epoch, and never again.
+        self._pinned = _frameworks.prepared_loader() is None
+        self._epochs_behind = 0
+
+    def follow(self, epoch: int, framework_epoch: int | None) -> None:
+        """Take ``epoch`` unless the program has set one. It then holds until the framework's own epoch changes."""
+        self._framework_epoch = framework_epoch
+        is_new, self._latest_followed = epoch > self._latest_followed, max(epoch, self._latest_followed)
+        if not self._pinned:
+            if epoch != self.get() or self.origin is Origin.UNKNOWN:
+                self._write(epoch, Origin.FOLLOWED)
+        elif is_new and not _frameworks.is_evaluating():
+            self._epochs_behind += 1
+            if self._epochs_behind >= _EPOCHS_BEHIND_TO_WARN:
+                self._warn(
+                    f"stays in epoch {self.get()}, as its own set_epoch was told, while the loop has reached epoch "
+                    f"{epoch}, so it repeats its random draws. Call its set_epoch before every epoch, or never"
+                )
+
+    def follow_framework(self, epoch: int | None) -> None:
+        if epoch is not None and epoch != self._framework_epoch:
+            self.follow(epoch, epoch)
+
+    def note_pass(self) -> None:
+        if self.origin is Origin.UNKNOWN:
+            self._passes_without_an_epoch += 1
+            if self._passes_without_an_epoch > 1:
+                self.note_repeat()
+
+    def note_repeat(self) -> None:
+        self._cell[_REPEATED] = True
+        self.warn_of_repeats()
+
+    def warn_of_repeats(self) -> None:
+        """Warn here if any process that shares this epoch has repeated its draws for want of one."""
+        if self._cell[_REPEATED] and self.origin is Origin.UNKNOWN:
+            self._warn(
+                "is being read again, but nothing has told it the epoch, so it repeats its random draws. Call its "
+                "set_epoch before every epoch, or set_epoch(0) once if the draws are meant to stay"
+            )
+
+    def _warn(self, complaint: str) -> None:
+        if self._drawer is not None and not self._warned:
+            self._warned = True
+            warnings.warn(f"{self._drawer} {complaint}", stacklevel=2)
+
+    def _write(self, epoch: int, origin: Origin) -> None:
+        self._cell[_NUMBER], self._cell[_ORIGIN] = epoch, origin
 
 
-class SharedEpoch:
-    """An epoch number that a rank sets and its workers read, persistent ones too.
+class SharedEpoch(Epoch):
+    """An epoch that a rank moves and its workers read, persistent ones too.
 
     Ranks that got the object from one parent move through epochs at their own pace, so each takes a cell of its
     own before it writes or starts workers.
     """
 
-    def __init__(self) -> None:
-        self._allocate(0)
-        self._forwarded: int | None = None
-        _instances.add(self)
+    def __init__(self, drawer: str | None = None) -> None:
+        super().__init__(drawer)
+        self._use(SharedBytes.zeros(_CELL_BYTES), owner=os.getpid())
 
-    def get(self) -> int:
-        return int(self._view[0])
-
-    def set(self, epoch: int, wrapped: object = None) -> None:
-        epoch = epoch_number(epoch)
+    def _write(self, epoch: int, origin: Origin) -> None:
         self._take_ownership()
-        self._view[0], self._view[1] = epoch, True
-        forward_epoch(wrapped, epoch)
-        self._forwarded = epoch
+        super()._write(epoch, origin)
 
-    def catch_up(self, wrapped: object) -> int:
-        """Return the epoch, first passing it to this process's copy of ``wrapped`` if that is behind."""
-        epoch = self.get()
-        if epoch != self._forwarded and self._view[1]:
-            forward_epoch(wrapped, epoch)
-            self._forwarded = epoch
-        return epoch
-
-    def _allocate(self, epoch: int, was_set: int = False) -> None:
-        self._cell = torch.tensor([epoch, was_set], dtype=torch.int64, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
-        self._view = self._cell.numpy().data
-        self._owner: int | None = os.getpid()
+    def _use(self, memory: SharedBytes, owner: int | None) -> None:
+        self._memory, self._owner = memory, owner
+        self._cell = memory.array.data.cast("q")
+        _instances.add(self)
 
     def _take_ownership(self) -> None:
         if self._owner != os.getpid():
-            self._allocate(*self._view.tolist())
+            self._use(self._memory.shared_copy(), owner=os.getpid())
 
     def _before_starting_a_child(self) -> None:
         # Workers are daemons, and must keep following their rank.
@@ -77,13 +132,11 @@ class SharedEpoch:
 
     def __getstate__(self) -> dict[str, Any]:
         self._before_starting_a_child()
-        return {"cell": self._cell, "forwarded": self._forwarded}
+        return {**vars(self), "_cell": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._cell, self._forwarded = state["cell"], state["forwarded"]
-        self._view = self._cell.numpy().data
-        self._owner = None
-        _instances.add(self)
+        vars(self).update(state)
+        self._use(self._memory, owner=None)
 
 
 _instances: weakref.WeakSet[SharedEpoch] = weakref.WeakSet()

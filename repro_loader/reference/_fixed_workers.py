@@ -2,48 +2,32 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ._arguments import epoch_number, integer, mismatch
+from . import _frameworks
+from ._arguments import integer, mismatch
 from ._distributed_sampler import DistributedSampler
-from ._epoch import forward_epoch_to_parts
-from ._generators import KeyPart, iterate_privately, mix, seed_globals
-from ._ranks import resolve_rank
+from ._epoch import Origin
+from ._generators import ThreadCheck, iterate_privately
+from ._parts import epochs_in, forward_epoch, forward_epoch_to_parts, lead
+from ._ranks import Rank
+from ._worker_seeds import ReseedingBatches, WorkerSeeder
 
 T = TypeVar("T")
-
-
-def seed_worker(worker_id: int, *, seed: int | None = None, rank: int | None = None, epoch: int = 0) -> None:
-    """Seed ``random``, NumPy and torch from ``(seed, rank, worker_id, epoch)``. Use it as ``worker_init_fn``.
-
-    ``seed`` defaults to the one that torch drew for this worker, which is new each time workers start. ``rank``
-    defaults to the process group's, then to ``$RANK``, then to 0.
-    """
-    if seed is None:
-        info = get_worker_info()
-        if info is None:
-            raise ValueError("seed must be given outside a DataLoader worker, but got seed=None")
-        seed = info.seed
-    worker_id = integer("worker_id", worker_id, 0)
-    seed_globals(*_worker_key(integer("seed", seed), resolve_rank(rank), worker_id, epoch_number(epoch)))
-
-
-def _worker_key(seed: int, rank: int, worker_id: int, epoch: int) -> tuple[str, int, int, int, int]:
-    return "worker", seed, rank, worker_id, epoch
 
 
 class FixedWorkerLoader(DataLoader[T]):
     """A ``DataLoader`` in which batch i goes to worker i mod n, which draws from ``(seed, rank, worker, epoch)``.
 
     torch already gives each worker a queue and delivers in order. This adds seeds that no earlier iteration can
-    shift, and never touches the caller's generators. No workers gives the batches of one worker. The epoch moves
-    only with ``set_epoch``. Other options are ``DataLoader``'s, except ``generator`` and ``in_order=False``.
+    shift, and never touches the caller's generators. No workers gives the batches of one worker. Until
+    ``set_epoch`` is called, the epoch is the sampler's or the framework's. Other options are ``DataLoader``'s, except
+    ``generator`` and ``in_order=False``.
     """
 
     def __init__(
@@ -57,8 +41,10 @@ class FixedWorkerLoader(DataLoader[T]):
         **options: Any,
     ) -> None:
         self.seed = integer("seed", seed)
-        self.rank = resolve_rank(rank)
-        self.epoch = 0
+        # Lightning rebuilds a loader from its attributes, in order to give it another sampler.
+        original = options.get("worker_init_fn")
+        if isinstance(original, WorkerSeeder):
+            options.update(worker_init_fn=original.user_init, generator=None)
         if not options.get("in_order", True):
             raise ValueError(mismatch("in_order", options["in_order"], "True, or timing would decide the order"))
         if (generator := options.pop("generator", None)) is not None:
@@ -68,83 +54,81 @@ class FixedWorkerLoader(DataLoader[T]):
             # RandomSampler's order depends on how often it was iterated before.
             options["sampler"], shuffle = DistributedSampler(dataset, 1, 0, seed=self.seed), None  # type: ignore[arg-type]
         super().__init__(dataset, batch_size, shuffle, generator=torch.Generator(), **options)
-        self._seeder = _WorkerSeeder(self.seed, self.rank, self.worker_init_fn)
+        self._seeder = WorkerSeeder(self.seed, Rank(rank), self.worker_init_fn)
+        if isinstance(original, WorkerSeeder) and rank is None:
+            self._seeder.rank = original.rank
         self.worker_init_fn = self._seeder
-        if self.persistent_workers:
-            if is_stream or self.batch_sampler is None:
-                raise ValueError(
-                    "persistent_workers=True needs a map-style dataset and batching; "
-                    "use a DataLoader over SeededStream or SeededDataset instead"
-                )
-            # DataLoader builds the batch sampler and then refuses assignments to it.
-            vars(self)["batch_sampler"] = _ReseedingBatches(self.batch_sampler, self._seeder, self.num_workers)
+        self._check_thread = ThreadCheck("FixedWorkerLoader without workers")
+        if self.persistent_workers and (is_stream or self.batch_sampler is None):
+            raise ValueError(
+                "persistent_workers=True needs a map-style dataset and batching; "
+                "use a DataLoader over SeededStream or SeededDataset instead"
+            )
+
+    @property
+    def rank(self) -> int:
+        return self._seeder.rank.get()
+
+    @rank.setter
+    def rank(self, rank: int) -> None:
+        self._seeder.rank = Rank(rank)
+
+    @property
+    def epoch(self) -> int:
+        return self._seeder.epoch.get()
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._seeder.epoch.set(epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch here, and on the sampler and dataset."""
-        self.epoch = epoch_number(epoch)
+        self.epoch = epoch
         forward_epoch_to_parts(self, self.epoch)
+        lead(epochs_in(self.dataset), self.epoch)
+
+    @property
+    def batch_sampler(self) -> Any:
+        # accelerate builds a plain loader from the parts, so those must do the seeding by themselves.
+        if not _frameworks.accelerate_is_rebuilding(self):
+            return vars(self)["batch_sampler"]
+        if not self.num_workers:
+            warnings.warn(
+                "accelerator.prepare turns a FixedWorkerLoader without workers into a plain DataLoader, which "
+                "ignores its seed. Pass num_workers=1 or more, or use SeededDataset",
+                stacklevel=2,
+            )
+        return self._reseeding(vars(self)["batch_sampler"])
+
+    @batch_sampler.setter
+    def batch_sampler(self, batches: Any) -> None:
+        vars(self)["batch_sampler"] = batches
+
+    @property
+    def _index_sampler(self) -> Any:
+        return self._reseeding(super()._index_sampler)
+
+    def _reseeding(self, batches: Any) -> Any:
+        return ReseedingBatches(batches, self._seeder) if self.persistent_workers else batches
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self._seeder.epoch = self.epoch
-        # get_worker_info().seed comes from this generator, and datasets seed their own generators with it.
-        base_seed = mix(("base seed", self.seed, self.rank, self.epoch), 4)
-        self.generator.manual_seed(int.from_bytes(base_seed, "little"))
+        self._find_epoch()
+        self._seeder.begin_pass()
+        self.generator.set_state(self._seeder.base_generator().get_state())
         if self.num_workers:
             return super().__iter__()
-        return iterate_privately(super().__iter__, *_worker_key(self.seed, self.rank, 0, self.epoch))
+        return iterate_privately(super().__iter__, self._check_thread, *self._seeder.key(0))
 
-
-@dataclass
-class _WorkerSeeder:
-    seed: int
-    rank: int
-    user_init: Callable[[int], None] | None
-    epoch: int = 0
-
-    def __call__(self, worker_id: int) -> None:
-        if self.user_init is not None:
-            seed_globals("worker init", self.seed, self.rank, worker_id, self.epoch)
-            self.user_init(worker_id)
-        seed_worker(worker_id, seed=self.seed, rank=self.rank, epoch=self.epoch)
-
-
-class _ReseedingBatches:
-    """Sends each persistent worker its seed along with its first batch of the epoch.
-
-    torch calls no hook when such a worker starts an epoch. A seed in shared memory could be picked up by a batch
-    left over from an abandoned epoch; one that travels through the worker's own queue cannot.
-    """
-
-    def __init__(self, batches: Iterable[Iterable[Any]], seeder: _WorkerSeeder, num_workers: int) -> None:
-        self._batches, self._seeder, self._num_workers = batches, seeder, num_workers
-
-    def __iter__(self) -> Iterator[Iterable[Any]]:
-        seeder, batches = self._seeder, iter(self._batches)
-        for worker_id, indices in enumerate(itertools.islice(batches, self._num_workers)):
-            yield _FirstBatch(indices, _worker_key(seeder.seed, seeder.rank, worker_id, seeder.epoch))
-        yield from batches
-
-    def __len__(self) -> int:
-        return len(self._batches)  # type: ignore[arg-type]
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._batches, name)
-
-
-class _FirstBatch(list[Any]):
-    """Indices that seed the worker which takes them off its queue, and arrive as a plain list."""
-
-    def __init__(self, indices: Iterable[Any], key: tuple[KeyPart, ...]) -> None:
-        super().__init__(indices)
-        self._key = key
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_on_arrival, (list(self), self._key)
-
-
-def _seed_on_arrival(indices: list[Any], key: tuple[KeyPart, ...]) -> list[Any]:
-    if get_worker_info() is not None:
-        seed_globals(*key)
-    return indices
+    def _find_epoch(self) -> None:
+        sampler = getattr(self.batch_sampler, "sampler", self.sampler)
+        if (resumed := _frameworks.epoch_about_to_be_set()) is not None:
+            forward_epoch(sampler, resumed)
+        epoch = self._seeder.epoch
+        # A sampler that was never told is in epoch 0 too, which says nothing.
+        samplers_epoch = getattr(sampler, "epoch", None)
+        if isinstance(samplers_epoch, int) and (samplers_epoch or epoch.origin is Origin.FOLLOWED):
+            lead([epoch], samplers_epoch)
+        epoch.follow_framework(_frameworks.current_epoch())
+        if epoch.origin is Origin.FOLLOWED:
+            lead(epochs_in(self.dataset), epoch.get())
+        epoch.note_pass()

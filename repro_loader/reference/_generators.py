@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import random
+import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
@@ -79,13 +81,40 @@ def preserved_outside_workers() -> AbstractContextManager[None]:
     return preserved_globals() if get_worker_info() is None else nullcontext()
 
 
-def iterate_privately(start: Callable[[], Iterator[T]], *key: KeyPart) -> Iterator[T]:
+class ThreadCheck:
+    """Warns once if a piece seeds the global generators, which all threads share, from a background thread."""
+
+    def __init__(self, piece: str) -> None:
+        self._piece = piece
+        # Some launchers run the whole training function in a thread other than the main one.
+        self._builder = threading.get_ident()
+        self._warned = False
+
+    def __call__(self) -> None:
+        if self._warned or threading.get_ident() in (self._builder, threading.main_thread().ident):
+            return
+        self._warned = True
+        warnings.warn(
+            f"{self._piece} seeds the global generators in the background thread {threading.current_thread().name!r}, "
+            "so it and the trainer spoil each other's draws. Run it in a worker process: give the loader "
+            "num_workers of 1 or more and, in a RunOnceLoader, make it a stage and not the source",
+            stacklevel=2,
+        )
+
+
+def next_draws() -> tuple[float, float, float]:
+    """Draw once from each generator. Equal results show equal states for far less than ``GlobalStates`` costs."""
+    return random.random(), float(np.random.random()), torch.rand((), dtype=torch.float64, device="cpu").item()
+
+
+def iterate_privately(start: Callable[[], Iterator[T]], check_thread: ThreadCheck, *key: KeyPart) -> Iterator[T]:
     """Iterate ``start()`` on one random stream of its own, which neither sees nor disturbs the caller's draws."""
     with preserved_globals():
         seed_globals(*key)
         items = start()
         states = GlobalStates.capture()
     while True:
+        check_thread()
         with preserved_globals():
             states.restore()
             try:

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset
 
-from ._arguments import is_map_style, length, mismatch
-from ._epoch import SharedEpoch
+from ._arguments import is_map_style, mismatch
+from ._batched_reads import may_pass_batches
+from ._consumed_state import has_state, lend_state
 from ._lock import SharedLock
+from ._stream_wrapper import StreamWrapper
+from ._wrapper import Wrapper
 
 T = TypeVar("T")
 
 
-class LockedDataset(Dataset[T]):
-    """Hold ``lock`` while each sample of ``dataset`` is read.
+class LockedDataset(Wrapper, Dataset[T]):
+    """Hold ``lock`` while each sample of ``dataset`` is read, or each batch if it has ``__getitems__``.
 
     ``lock`` is the name of a ``SharedLock``, or any reusable context manager. Wrapping an iterable gives an
     ``IterableDataset``, which holds the lock while it opens the stream and while it takes each item.
     """
+
+    _WRAPS = "dataset"
 
     def __new__(cls, dataset: Any = None, *args: Any, **kwargs: Any) -> LockedDataset[T]:
         # DataLoader tells the two kinds of dataset apart by their class.
@@ -32,29 +37,33 @@ class LockedDataset(Dataset[T]):
             raise TypeError(mismatch("dataset", dataset, "map-style or iterable"))
         if not isinstance(lock, str | AbstractContextManager):
             raise TypeError(mismatch("lock", lock, "a name or a context manager"))
+        super().__init__(draws=False)
         self.dataset: Any = dataset
         self.lock: AbstractContextManager[Any] = SharedLock(lock) if isinstance(lock, str) else lock
-        self._epoch = SharedEpoch()
-
-    def set_epoch(self, epoch: int) -> None:
-        """Pass the epoch to the wrapped dataset, in persistent workers too."""
-        self._epoch.set(epoch, self.dataset)
-
-    def __len__(self) -> int:
-        return length("dataset", self.dataset)
+        if is_map_style(dataset) and has_state(dataset):
+            lend_state(dataset, self)
 
     def __getitem__(self, index: Any) -> T:
-        self._epoch.catch_up(self.dataset)
+        self._epoch_to_read()
         with self.lock:
             sample: T = self.dataset[index]
         return sample
 
+    @property
+    def __getitems__(self) -> Callable[[list[Any]], Any] | None:
+        return self._read_batch if may_pass_batches(self, LockedDataset, self.dataset) else None
 
-class _LockedStream(LockedDataset[T], IterableDataset[T]):
-    def __iter__(self) -> Iterator[T]:
-        self._epoch.catch_up(self.dataset)
+    def _read_batch(self, indices: list[Any]) -> Any:
+        self._epoch_to_read()
         with self.lock:
-            items = iter(self.dataset)
+            return self.dataset.__getitems__(indices)
+
+
+class _LockedStream(LockedDataset[T], StreamWrapper, IterableDataset[T]):
+    def __iter__(self) -> Iterator[T]:
+        self._begin_pass()
+        with self.lock:
+            items = iter(self._passes.begin(self.dataset))
         while True:
             with self.lock:
                 try:

@@ -10,7 +10,8 @@ from typing import Any, Literal
 from torch.utils.data import ConcatDataset
 
 from ._arguments import length, mismatch, require_choice, require_iterable
-from ._sampler import ResumableSampler, Share, share_of
+from ._pass import Share
+from ._sampler import ResumableSampler, share_of
 
 
 class MixedBatchDistributedSampler(ResumableSampler):
@@ -35,13 +36,14 @@ class MixedBatchDistributedSampler(ResumableSampler):
         *,
         tail: Literal["pad", "drop"] = "pad",
     ) -> None:
-        members = datasets.datasets if isinstance(datasets, ConcatDataset) else datasets
-        require_iterable("datasets", members)
+        given: Iterable[Any] = datasets.datasets if isinstance(datasets, ConcatDataset) else datasets
+        require_iterable("datasets", given)
+        members = list(given)
         self._sizes = [length(f"datasets[{number}]", member) for number, member in enumerate(members)]
         ratios = _checked_ratios(sample_ratio, len(self._sizes))
         require_choice("tail", tail, ("pad", "drop"))
         self.tail = tail
-        super().__init__(num_replicas, rank, shuffle, seed)
+        super().__init__(members, num_replicas, rank, shuffle, seed)
         self.group_sizes = _split_ranks(ratios, self.num_replicas)
         steps = [share_of(size, ranks, 0, tail) for size, ranks in zip(self._sizes, self.group_sizes, strict=True)]
         if 0 in steps:
@@ -52,13 +54,13 @@ class MixedBatchDistributedSampler(ResumableSampler):
             )
         self._steps = min(steps)
 
-    def _share(self) -> Share:
+    def _share(self, start: int) -> Share:
         group, place = 0, self.rank
         while place >= self.group_sizes[group]:
             group, place = group + 1, place - self.group_sizes[group]
         ranks = self.group_sizes[group]
-        first = self._start * ranks + place
-        return Share(self._sizes[group], first, ranks, self._steps - self._start, offset=sum(self._sizes[:group]))
+        first = start * ranks + place
+        return Share(self._sizes[group], first, ranks, self._steps - start, offset=sum(self._sizes[:group]))
 
     def _settings(self) -> dict[str, Any]:
         return {"sizes": list(self._sizes), "group_sizes": list(self.group_sizes), "tail": self.tail}

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import struct
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import torch
 
 from ._arguments import integer, require_iterable
+from ._compact_pickler import CompactPickler
+from ._shared_bytes import SharedBytes
 
 T = TypeVar("T")
 
@@ -21,24 +24,32 @@ class PackedList(Sequence[T]):
 
     Reading a Python object writes its reference count, so forked workers end up copying every page of a plain
     list, and spawned ones get a copy outright. All workers read this buffer in place. Each read returns a fresh
-    object, so a transform cannot damage the stored record.
+    object, so a transform cannot damage the stored record. Of a tensor that is a view, only its own elements are
+    stored.
     """
 
     def __init__(self, records: Iterable[T]) -> None:
         require_iterable("records", records)
-        pickles, offsets = bytearray(), array("q", [0])
+        pickles, offsets = io.BytesIO(), array("q", [0])
+        pickler = CompactPickler(pickles, pickle.HIGHEST_PROTOCOL)
         for position, record in enumerate(records):
             try:
-                pickles += pickle.dumps(record, pickle.HIGHEST_PROTOCOL)
+                pickler.dump(record)
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise TypeError(f"records[{position}] ({type(record).__name__}) cannot be pickled: {error}") from error
-            offsets.append(len(pickles))
-        table = np.frombuffer(offsets, np.uint8)
-        buffer = torch.empty(table.size + len(pickles), dtype=torch.uint8, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
-        np.concatenate([table, np.frombuffer(pickles, np.uint8)], out=buffer.numpy())
-        # Only the tensor is kept: multiprocessing sends it as a handle, but would copy a view of it.
-        self._buffer: torch.Tensor = buffer
+            # Each record must load without those before it.
+            pickler.clear_memo()
+            offsets.append(pickles.tell())
+        sections = [np.frombuffer(offsets, np.uint8), np.frombuffer(pickles.getbuffer(), np.uint8)]
+        self._buffer = SharedBytes.zeros(sum(section.size for section in sections))
+        np.concatenate(sections, out=self._buffer.array)
         self._length = len(offsets) - 1
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["_buffer"], torch.Tensor):
+            # Version 0.1.0 pickled the buffer as a tensor, and such files may be in a cache.
+            self._buffer = SharedBytes(state["_buffer"].numpy())
 
     def __len__(self) -> int:
         return self._length
@@ -53,7 +64,7 @@ class PackedList(Sequence[T]):
         index = integer("index", index)
         if not -self._length <= index < self._length:
             raise IndexError(f"index {index} is out of range for a PackedList of {self._length} records")
-        view = self._buffer.numpy().data
+        view = self._buffer.array.data
         begin, end = struct.unpack_from("=2q", view, 8 * (index % self._length))
         record: T = pickle.loads(view[8 * (self._length + 1) :][begin:end])
         return record

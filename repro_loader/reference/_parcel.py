@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import mmap
 import os
 import pickle
 import tempfile
@@ -15,10 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from ._compact_pickler import CompactPickler
+
 # Below this, copying through the pipe is cheaper than making and mapping a file.
 _SMALLEST_MAPPED = 64 * 1024
 # A cache line, and a multiple of every element size.
 _ALIGNMENT = 64
+# A quarter of the usual limit on descriptors. Parcels beyond it, which only a long backlog has, are copied.
+_MOST_FILES = 256
 
 Span = tuple[int, int]
 
@@ -38,12 +41,13 @@ class Parcel:
         self._spans: list[Span] = []
         self._inline = b""
         self._descriptor: int | None = None
-        if sum(buffer.raw().nbytes for buffer in buffers) < _SMALLEST_MAPPED:
+        if sum(buffer.raw().nbytes for buffer in buffers) < _SMALLEST_MAPPED or len(_with_files) >= _MOST_FILES:
             inline = io.BytesIO()
             self._write(buffers, inline)
             self._inline = inline.getvalue()
         else:
             self._descriptor = _nameless_file()
+            _with_files.add(self)
             weakref.finalize(self, os.close, self._descriptor)
             with open(self._descriptor, "wb", closefd=False) as file:
                 self._write(buffers, file)
@@ -64,6 +68,9 @@ class Parcel:
             reduction.send_handle(connection, self._descriptor, 0)
 
 
+_with_files: weakref.WeakSet[Parcel] = weakref.WeakSet()
+
+
 def receive_item(connection: Connection) -> Any:
     """Return the item of the parcel that was sent at the other end."""
     pickled, spans, inline, has_file = connection.recv()
@@ -77,8 +84,14 @@ def receive_item(connection: Connection) -> Any:
 
 
 def _unpack(pickled: bytes, spans: list[Span], inline: bytes, descriptor: int | None) -> Any:
-    view = memoryview(bytearray(inline) if descriptor is None else mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+    view = memoryview(bytearray(inline)) if descriptor is None else _map_privately(descriptor)
     return pickle.loads(pickled, buffers=[view[begin:end] for begin, end in spans])
+
+
+def _map_privately(descriptor: int) -> memoryview:
+    # Python's mmap keeps a descriptor for as long as the item lives, which a shuffle buffer cannot afford.
+    size = os.fstat(descriptor).st_size
+    return torch.from_file(f"/dev/fd/{descriptor}", False, size, dtype=torch.uint8, device="cpu").numpy().data
 
 
 def _nameless_file() -> int:
@@ -88,16 +101,16 @@ def _nameless_file() -> int:
         return os.dup(file.fileno())
 
 
-class _Pickler(pickle.Pickler):
+class _Pickler(CompactPickler):
     """Lets tensors go out of band, as NumPy's contiguous arrays do by themselves."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.flags.forc:
             return np.ascontiguousarray(value).__reduce_ex__(5)
         if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
-            return NotImplemented
+            return super().reducer_override(value)
         if value.is_quantized or value.is_nested or value.requires_grad or not value.numel():
-            return NotImplemented
+            return super().reducer_override(value)
         # The explicit stride is for one-element tensors, which count as contiguous with any.
         flat = value.resolve_conj().resolve_neg().contiguous().as_strided([value.numel()], [1])
         return _view_as_tensor, (pickle.PickleBuffer(flat.view(torch.uint8).numpy().data), value.dtype, value.shape)

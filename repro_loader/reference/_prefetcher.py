@@ -12,9 +12,11 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from ._arguments import epoch_number, integer, length, mismatch, require_iterable
-from ._epoch import forward_epoch
+from ._consumed_state import ConsumedState, Snapshot, has_state, lend_state
+from ._parts import epochs_in, forward_epoch, lead
 from ._threads import Threads
 from ._transfer import Transfer
+from ._unsplit import warn_if_prefetched_unsplit
 
 T = TypeVar("T")
 
@@ -25,7 +27,8 @@ class Prefetcher(Generic[T]):
     ``device`` defaults to the one that is current in the thread that creates the prefetcher. On CUDA, copies run
     on a side stream and are safe to use on the consumer's current stream. With no accelerator, batches pass through
     unchanged. An exception arrives after the batches that preceded it. Dropping the iterator stops the thread.
-    Attributes such as ``sampler`` and ``dataset`` are the loader's.
+    Attributes such as ``sampler`` and ``dataset`` are the loader's. If it has ``state_dict``, this one gives the state
+    as of the last batch that the loop took.
 
     A loader without workers runs in the background thread, where it would race the trainer for the global
     generators. Give a loader that draws from them at least one worker.
@@ -45,13 +48,20 @@ class Prefetcher(Generic[T]):
         self.device = _resolve_device(device)
         self.to_device = to_device
         self._transfer = Transfer(self.device, to_device)
-        self._running: Threads | None = None
+        self._reading = _Reading()
+        self._consumed = ConsumedState(loader, self._reading.stop)
+        self._last_set_epoch: int | None = None
+        if has_state(loader):
+            lend_state(self._consumed, self)
 
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch to the loader or, if it has no ``set_epoch``, to its sampler and dataset."""
         epoch = epoch_number(epoch)
-        self._stop_earlier_iteration()
+        self._reading.stop()
+        if epoch != self._last_set_epoch:
+            self._last_set_epoch, self._consumed.snapshot = epoch, None
         forward_epoch(self.loader, epoch)
+        lead(epochs_in(self.loader), epoch)
 
     def __len__(self) -> int:
         return length("loader", self.loader)
@@ -62,22 +72,24 @@ class Prefetcher(Generic[T]):
         return getattr(self.loader, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_transfer": Transfer(self.device, self.to_device), "_running": None}
+        return {**vars(self), "_transfer": Transfer(self.device, self.to_device)}
 
     def __iter__(self) -> Iterator[T]:
-        self._stop_earlier_iteration()
+        self._reading.stop()
+        warn_if_prefetched_unsplit(self.loader)
         # Starting a loader forks, and draws its seeds from the global generator: both belong in the caller's thread.
-        batches = iter(self.loader)
+        batches: Iterator[Any] = _with_snapshots(iter(self.loader), self._consumed)
         batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
         ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         room = threading.Semaphore(self.depth)
         with Threads(stop=room.release) as threads:
-            self._running = threads
+            self._reading.threads = threads
             threads.start("repro-loader-prefetch", _fill, batches, self._transfer, ready, room, threads.stopping)
             del batches
             while not threads.stopping.is_set():
                 message = ready.get()
                 if message is None:
+                    self._consumed.snapshot = None
                     return
                 if isinstance(message, BaseException):
                     try:
@@ -85,14 +97,32 @@ class Prefetcher(Generic[T]):
                     finally:
                         del message
                 room.release()
-                yield self._transfer.finish(*message)
-            raise RuntimeError("this iteration of the Prefetcher was ended by set_epoch or by a newer iteration")
+                transferred, self._consumed.snapshot = message
+                yield self._transfer.finish(*transferred)
+            raise RuntimeError(
+                "this iteration of the Prefetcher was ended by set_epoch or by a newer iteration, or by load_state_dict"
+            )
 
-    def _stop_earlier_iteration(self) -> None:
+
+class _Reading:
+    """The thread of the latest iteration. It is apart from the prefetcher, so that nothing refers back to that."""
+
+    threads: Threads | None = None
+
+    def stop(self) -> None:
         # A loader with persistent workers has a single iterator, which two threads must not share.
-        if self._running is not None:
-            self._running.stop_and_join()
-            self._running = None
+        if self.threads is not None:
+            self.threads.stop_and_join()
+            self.threads.wait_until_ended()
+            self.threads = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Reading, ()
+
+
+def _with_snapshots(batches: Iterator[T], consumed: ConsumedState) -> Iterator[tuple[T, Snapshot | None]]:
+    for batch in batches:
+        yield batch, consumed.take_snapshot()
 
 
 def _fill(
@@ -106,10 +136,10 @@ def _fill(
         transfer.enter_thread()
         while room.acquire() and not stopping.is_set():
             try:
-                batch = next(batches)
+                batch, snapshot = next(batches)
             except StopIteration:
                 break
-            ready.put(transfer.begin(batch))
+            ready.put((transfer.begin(batch), snapshot))
     except BaseException as error:
         # Frames in the traceback would keep the loader's workers alive until a garbage collection.
         traceback.clear_frames(error.__traceback__)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import warnings
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from . import _frameworks
 from ._arguments import integer
 
 
@@ -20,6 +23,58 @@ def resolve_rank(rank: int | None) -> int:
         return integer("rank", rank, 0)
     # A spawned worker has no process group, but it inherits torchrun's variables.
     return dist.get_rank() if in_process_group() else int(os.environ.get("RANK", "0"))
+
+
+class Rank:
+    """A rank for seeds. By default it is looked up when it is needed, as a framework makes its group late."""
+
+    def __init__(self, rank: int | None) -> None:
+        self._value = resolve_rank(rank)
+        self._is_settled = rank is not None or in_process_group()
+
+    def get(self) -> int:
+        if not self._is_settled and in_process_group():
+            self._value, self._is_settled = dist.get_rank(), True
+        return self._value
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker will have no process group to ask.
+        self.get()
+        return vars(self)
+
+
+class HasRank:
+    _rank: Rank
+
+    @property
+    def rank(self) -> int:
+        return self._rank.get()
+
+    @rank.setter
+    def rank(self, rank: int | None) -> None:
+        self._rank = Rank(rank)
+
+
+def must_guess(num_replicas: int | None) -> bool:
+    return num_replicas is None and not in_process_group() and "WORLD_SIZE" not in os.environ
+
+
+def warn_unless_split_once(piece: str, num_replicas: int, *, guessed: bool) -> None:
+    """Warn if both ``piece`` and a framework split the data over the ranks, or if by mistake neither does."""
+    by_framework = _frameworks.accelerate_splits_batches() or _frameworks.lightning_wrapped_the_sampler()
+    if by_framework and num_replicas > 1:
+        warnings.warn(
+            f"{piece} splits the data over {num_replicas} ranks, and the framework shards or dispatches one rank's "
+            "share again, so samples are lost. Pass num_replicas=1, or keep the loader from accelerator.prepare "
+            "(in Lightning, set use_distributed_sampler=False)",
+            stacklevel=2,
+        )
+    elif guessed and not by_framework and in_process_group() and dist.get_world_size() > 1:
+        warnings.warn(
+            f"{piece} was built before the process group, so every rank reads all the data. Build it later (in "
+            "Lightning, in train_dataloader), or pass num_replicas and rank",
+            stacklevel=2,
+        )
 
 
 def resolve_replicas(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
@@ -36,7 +91,11 @@ def resolve_replicas(num_replicas: int | None, rank: int | None) -> tuple[int, i
 def worker_and_count() -> tuple[int, int]:
     """Return this worker's id and the worker count. A process that loads for itself is worker 0 of 1."""
     info = get_worker_info()
-    return (0, 1) if info is None else (info.id, info.num_workers)
+    if info is None:
+        return 0, 1
+    # Asking for the count first tells an enclosing ShardedStream that the id will be used to split the stream.
+    count = info.num_workers
+    return info.id, count
 
 
 def sync_random_seed(seed: int | None = None, *, group: dist.ProcessGroup | None = None) -> int:

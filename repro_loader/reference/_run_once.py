@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
@@ -12,15 +13,20 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from ._arguments import epoch_number, integer, mismatch, require_callable, seconds
+from . import _frameworks
+from ._arguments import integer, mismatch, require_callable, seconds
 from ._dispatcher import Dispatcher
-from ._epoch import forward_epoch
+from ._epoch import Epoch, Origin
 from ._fixed_workers import FixedWorkerLoader
 from ._parcel import receive_item
-from ._policies import DispatchPolicy, broadcast
-from ._ranks import resolve_rank, worker_and_count
+from ._parts import epochs_in, forward_epoch, lead
+from ._policies import DispatchPolicy, broadcast, round_robin
+from ._ranks import worker_and_count
+from ._sharding import ShardedStream, shard, shard_chunks
 from ._source import Passes
 from ._threads import Threads
+from ._unsplit import warn_if_run_once_unsplit
+from ._wrapper import Wrapper
 
 Stage = Callable[[Iterable[Any]], Iterable[Any]]
 
@@ -63,19 +69,55 @@ class RunOnceLoader:
         self.policy = policy
         self.buffer_size = integer("buffer_size", buffer_size, 1)
         self.stall_timeout = seconds("stall_timeout", stall_timeout)
-        self.epoch = 0
-        self._options = {**options, "rank": resolve_rank(options.get("rank"))}
+        self._epoch = Epoch("RunOnceLoader")
+        self._options = options
+        self._latest_threads: Threads | None = None
         self._passes = Passes("source")
         # Building a loader now reports a bad option here, not at the first batch.
         self.num_workers = FixedWorkerLoader(_WorkerPipeline(stages), **self._options).num_workers
+        if policy is round_robin and self.num_workers > 1 and any(map(_splits_over_workers, stages)):
+            warnings.warn(
+                "round_robin gives each worker a share, and a stage shards that share again, so items are lost. "
+                "Use policy=broadcast, or leave that stage out",
+                stacklevel=2,
+            )
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch.get()
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epoch.set(epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of the workers' seeds, and of the source and stages that have ``set_epoch``."""
-        self.epoch = epoch_number(epoch)
+        self.epoch = epoch
+        self._wait_for_abandoned_read()
         for part in (self.source, *self.stages):
             forward_epoch(part, self.epoch)
 
+    def _wait_for_abandoned_read(self) -> None:
+        if self._latest_threads is not None:
+            self._latest_threads.wait_until_ended()
+
+    def _begin_pass(self) -> None:
+        self._wait_for_abandoned_read()
+        self._epoch.follow_framework(_frameworks.current_epoch())
+        self._epoch.note_pass()
+        for part in (self.source, *self.stages):
+            if self._epoch.origin is Origin.FOLLOWED:
+                forward_epoch(part, self.epoch, except_to=Wrapper)
+            if self._epoch.origin is not Origin.UNKNOWN:
+                lead(epochs_in(part), self.epoch)
+        if self._options.get("rank") is None:
+            warn_if_run_once_unsplit(self.source, self.stages)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_latest_threads": None}
+
     def __iter__(self) -> Iterator[Any]:
+        self._begin_pass()
         dispatcher = Dispatcher(self.policy, max(self.num_workers, 1), self.buffer_size, self.stall_timeout)
         pipeline = _WorkerPipeline(self.stages)
         loader = FixedWorkerLoader(pipeline, **self._options)
@@ -83,6 +125,7 @@ class RunOnceLoader:
         batches: Iterator[Any] = iter(())
         try:
             with Threads(stop=dispatcher.close) as threads:
+                self._latest_threads = threads
                 with pipeline.connected(dispatcher, self.num_workers) as connections:
                     batches = iter(loader)
                 # Threads start after the workers, since a fork would copy any lock that they held.
@@ -108,7 +151,15 @@ class RunOnceLoader:
         raise dispatcher.error
 
     def _open_source(self) -> Iterator[Any]:
-        return self._passes.begin(self.source) if isinstance(self.source, Iterable) else iter(self.source())
+        if isinstance(self.source, Iterable):
+            return iter(self._passes.begin(self.source))
+        source = self.source()
+        lead(epochs_in(source), self.epoch)
+        return iter(source)
+
+
+def _splits_over_workers(stage: Stage) -> bool:
+    return getattr(stage, "func", stage) in (shard, shard_chunks, ShardedStream)
 
 
 class _SourceFailed(Exception):
@@ -157,9 +208,13 @@ def _take_items(dispatcher: Dispatcher) -> Iterator[Any]:
 class _WorkerPipeline(IterableDataset[Any]):
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._stages = stages
+        self._epoch_number = 0
         self._dispatcher: Dispatcher | None = None
         self._main_ends: list[Connection] = []
         self._worker_ends: list[Connection] = []
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch_number = epoch
 
     @contextmanager
     def connected(self, dispatcher: Dispatcher, num_workers: int) -> Iterator[list[Connection]]:
@@ -195,4 +250,6 @@ class _WorkerPipeline(IterableDataset[Any]):
     def _run_stages(self, items: Iterable[Any]) -> Iterator[Any]:
         for stage in self._stages:
             items = stage(items)
+            # A stage such as SeededStream is built anew in each pass, where no set_epoch can reach it.
+            lead(epochs_in(items), self._epoch_number)
         yield from items

@@ -7,18 +7,28 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from ._arguments import integer, is_map_style, length, mismatch, require_callable, require_iterable
-from ._epoch import SharedEpoch
-from ._generators import KeyPart, preserved_outside_workers, seed_globals
-from ._ranks import resolve_rank, worker_and_count
-from ._source import Passes
+from . import _frameworks
+from ._arguments import integer, is_map_style, mismatch, require_callable, require_iterable
+from ._batched_reads import may_pass_batches
+from ._consumed_state import has_state, lend_state
+from ._epoch import Origin
+from ._equal_seeds import SeededByPosition
+from ._generators import KeyPart, ThreadCheck, next_draws, preserved_outside_workers, seed_globals
+from ._ranks import HasRank
+from ._stream_wrapper import StreamWrapper
+from ._wrapper import Wrapper
 
 T = TypeVar("T")
 
+# While no epoch is known, so many samples are remembered in order to notice a second pass.
+_MOST_REMEMBERED = 4096
+# One sample that is read twice may just have been looked at before training.
+_REPEATS_TO_WARN = 2
 
-class SeededDataset(Dataset[T]):
+
+class SeededDataset(Wrapper, SeededByPosition, Dataset[T]):
     """Make a sample's randomness a function of ``(seed, epoch, index)`` alone.
 
     The global generators of ``random``, NumPy and torch (CPU) are seeded before each sample, and put back
@@ -26,21 +36,60 @@ class SeededDataset(Dataset[T]):
     an index may yield ``(index, occurrence)`` so that the repeats draw differently; a bare index is occurrence 0.
     """
 
+    _WRAPS = "dataset"
+
     def __init__(self, dataset: Dataset[T] | Any, *, seed: int = 0) -> None:
         if not is_map_style(dataset):
             raise TypeError(mismatch("dataset", dataset, "map-style (SeededStream takes iterables)"))
+        super().__init__(draws=True)
         self.dataset = dataset
         self.seed = integer("seed", seed)
-        self._epoch = SharedEpoch()
-
-    def set_epoch(self, epoch: int) -> None:
-        """Call before iterating. It reaches persistent workers, and the wrapped dataset in them."""
-        self._epoch.set(epoch, self.dataset)
-
-    def __len__(self) -> int:
-        return length("dataset", self.dataset)
+        self._check_thread = ThreadCheck(type(self).__name__)
+        self._needs_single_reads = False
+        self._read: set[tuple[int, int]] = set()
+        self._read_again: set[tuple[int, int]] = set()
+        if has_state(dataset):
+            lend_state(dataset, self)
 
     def __getitem__(self, index: int | tuple[int, int]) -> T:
+        index, name = self._parse(index)
+        epoch = self._prepare_to_read([name])
+        with preserved_outside_workers():
+            return self._read_one(index, epoch, name)
+
+    @property
+    def __getitems__(self) -> Callable[[list[Any]], list[T]] | None:
+        return self._read_batch if may_pass_batches(self, SeededDataset, self.dataset) else None
+
+    def _read_batch(self, requests: list[Any]) -> list[T]:
+        """Read the batch in one call if that draws nothing. One call cannot give each sample its own stream."""
+        if not requests:
+            return []
+        indices, names = zip(*map(self._parse, requests), strict=True)
+        epoch = self._prepare_to_read(names)
+        with preserved_outside_workers():
+            if not self._needs_single_reads:
+                self._seed(epoch, names[-1])
+                untouched = next_draws()
+                self._seed(epoch, names[-1])
+                samples = self.dataset.__getitems__(list(indices))  # type: ignore[union-attr]
+                if next_draws() == untouched and type(samples) is list and len(samples) == len(indices):
+                    # In a worker, the collate function goes on from the last sample's stream.
+                    self._seed(epoch, names[-1])
+                    return samples
+                self._needs_single_reads = True
+            return [self._read_one(index, epoch, name) for index, name in zip(indices, names, strict=True)]
+
+    def _read_one(self, index: int, epoch: int, name: tuple[int, int]) -> T:
+        self._seed(epoch, name)
+        sample: T = self.dataset[index]
+        return sample
+
+    def _seed(self, epoch: int, name: tuple[int, int]) -> None:
+        seed_globals("sample", self.seed, epoch, *name)
+
+    def _parse(self, index: int | tuple[int, int]) -> tuple[int, tuple[int, int]]:
+        """Return the index for the wrapped dataset, and the position and occurrence that name the sample."""
         occurrence = 0
         if isinstance(index, tuple):
             if len(index) != 2:
@@ -48,14 +97,32 @@ class SeededDataset(Dataset[T]):
             index, occurrence = index
             occurrence = integer("occurrence", occurrence, 0)
         index = integer("index", index)
-        position = index + len(self) if index < 0 else index
-        with preserved_outside_workers():
-            seed_globals("sample", self.seed, self._epoch.catch_up(self.dataset), position, occurrence)
-            sample: T = self.dataset[index]
-        return sample
+        return index, (index + len(self) if index < 0 else index, occurrence)
+
+    def _prepare_to_read(self, names: Iterable[tuple[int, int]]) -> int:
+        self._check_thread()
+        if not self._seeds_were_compared and get_worker_info() is None:
+            self._compare_seeds(_frameworks.outermost_dataset())
+        epoch = self._epoch_to_read()
+        if self._epoch.origin is Origin.UNKNOWN:
+            self._watch_for_repeats(names)
+        return epoch
+
+    def _watch_for_repeats(self, names: Iterable[tuple[int, int]]) -> None:
+        for name in names:
+            if name in self._read:
+                self._read_again.add(name)
+                if len(self._read_again) >= _REPEATS_TO_WARN:
+                    self._epoch.note_repeat()
+            elif len(self._read) < _MOST_REMEMBERED:
+                self._read.add(name)
+
+    def _before_workers_start(self, loader: Any) -> None:
+        super()._before_workers_start(loader)
+        self._compare_seeds(loader.dataset)
 
 
-class SeededStream(IterableDataset[Any]):
+class SeededStream(StreamWrapper, SeededByPosition, HasRank, IterableDataset[Any]):
     """Seed the global generators before each item of an iterable, as ``SeededDataset`` does before each sample.
 
     A stream has no indices, so an item's draws are a function of ``(seed, epoch, rank, worker, position)``. There
@@ -66,6 +133,8 @@ class SeededStream(IterableDataset[Any]):
     - Pass ``sharded=False`` for a stream that every reader reads whole, and shard afterwards. All readers then
       draw alike, which is also what a shuffle before sharding needs.
     """
+
+    _WRAPS = "stream"
 
     def __init__(
         self,
@@ -84,29 +153,33 @@ class SeededStream(IterableDataset[Any]):
             require_callable("key", key)
             if transform is None:
                 raise ValueError("key seeds the transform, but got transform=None")
+        super().__init__(draws=True)
         self.stream = stream
         self.transform = transform
         self.seed = integer("seed", seed)
         self.key = key
         self.sharded = sharded
-        self.rank = resolve_rank(rank)
-        self._epoch = SharedEpoch()
-        self._passes = Passes("stream")
+        self.rank = rank
+        self._check_thread = ThreadCheck(type(self).__name__)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Call before iterating. It reaches persistent workers, and the wrapped stream in them."""
-        self._epoch.set(epoch, self.stream)
+    def _draws_by_position(self) -> bool:
+        return self.key is None
 
-    def __len__(self) -> int:
-        return length("stream", self.stream)
+    def _before_workers_start(self, loader: Any) -> None:
+        super()._before_workers_start(loader)
+        self._compare_seeds(loader.dataset)
 
     def __iter__(self) -> Iterator[Any]:
-        epoch = self._epoch.catch_up(self.stream)
-        reader = (self.rank, worker_and_count()[0]) if self.sharded else ()
+        epoch = self._begin_pass()
+        info = get_worker_info()
+        if info is None:
+            self._compare_seeds(_frameworks.outermost_dataset())
+        reader = (self.rank, 0 if info is None else info.id) if self.sharded else ()
         with preserved_outside_workers():
             seed_globals("stream start", self.seed, epoch, reader)
-            items = self._passes.begin(self.stream)
+            items = iter(self._passes.begin(self.stream))
         for position in itertools.count():
+            self._check_thread()
             with preserved_outside_workers():
                 seed_globals("stream item", self.seed, epoch, reader, position)
                 try:

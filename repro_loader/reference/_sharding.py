@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+import warnings
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
 
+from . import _frameworks
 from ._arguments import TAILS, Tail, integer, length, require_choice, require_iterable
-from ._epoch import SharedEpoch
-from ._ranks import resolve_replicas, worker_and_count
+from ._ranks import must_guess, resolve_replicas, warn_unless_split_once, worker_and_count
 from ._sampler import require_a_full_round, share_of
-from ._source import Passes
+from ._stream_wrapper import StreamWrapper
+from ._whole_stream import read_whole
 
 T = TypeVar("T")
 
@@ -35,13 +37,16 @@ def shard_chunks(chunks: Iterable[Sequence[T]]) -> Iterator[T]:
         del chunk
 
 
-class ShardedStream(IterableDataset[T]):
+class ShardedStream(StreamWrapper, IterableDataset[T]):
     """Split ``stream`` over ranks and workers. Every reader iterates all of it, and must see the same order.
 
     Items are dealt to the ranks in turn, with the last round handled by ``tail`` as in ``DistributedSampler``.
     With ``pad`` and ``drop`` all ranks yield equally many batches. A rank's items go to its workers in runs of
     ``batch_size``: give it the loader's, and the batches and ``len(loader)`` are the same for any worker count.
+    A stream that would split itself over the workers is told that there is only one.
     """
+
+    _WRAPS = "stream"
 
     def __init__(
         self,
@@ -54,23 +59,41 @@ class ShardedStream(IterableDataset[T]):
     ) -> None:
         require_iterable("stream", stream)
         require_choice("tail", tail, TAILS)
+        super().__init__(draws=False)
         self.stream = stream
         self.num_replicas, self.rank = resolve_replicas(num_replicas, rank)
         self.tail = tail
         self.batch_size = integer("batch_size", batch_size, 1)
-        self._epoch = SharedEpoch()
-        self._passes = Passes("stream")
+        self._guessed_replicas = must_guess(num_replicas)
+        # Hugging Face's split_dataset_by_node leaves this mark.
+        if self.num_replicas > 1 and getattr(stream, "_distributed", None):
+            warnings.warn(
+                "the stream has already been split over the ranks, so ShardedStream would lose samples. Leave out "
+                "split_dataset_by_node, or pass num_replicas=1",
+                stacklevel=2,
+            )
 
-    def set_epoch(self, epoch: int) -> None:
-        """Pass the epoch to the wrapped stream, in persistent workers too."""
-        self._epoch.set(epoch, self.stream)
+    def _warn_of_misuse(self) -> None:
+        super()._warn_of_misuse()
+        warn_unless_split_once("ShardedStream", self.num_replicas, guessed=self._guessed_replicas)
+
+    def _before_workers_start(self, loader: Any) -> None:
+        super()._before_workers_start(loader)
+        # Each worker then ends on a short batch, which len(loader) does not count.
+        batches_are_cut = loader.num_workers > 1 and self.batch_size % (loader.batch_size or 1)
+        if batches_are_cut and isinstance(self.stream, Sized) and _frameworks.is_in_a_trainer():
+            warnings.warn(
+                "the trainer stops after len(loader) batches, and the workers may make more. Give ShardedStream "
+                f"the loader's batch_size={loader.batch_size}",
+                stacklevel=2,
+            )
 
     def __len__(self) -> int:
         """Count this rank's items, if the wrapped stream has a length."""
         return share_of(length("stream", self.stream), self.num_replicas, self.rank, self.tail)
 
     def __iter__(self) -> Iterator[T]:
-        self._epoch.catch_up(self.stream)
+        self._begin_pass()
         worker, workers = worker_and_count()
         for position, item in enumerate(self._items_of_rank()):
             if position // self.batch_size % workers == worker:
@@ -80,7 +103,7 @@ class ShardedStream(IterableDataset[T]):
         padding: list[T] = []
         own: list[T] = []
         count = 0
-        for count, item in enumerate(self._passes.begin(self.stream), 1):
+        for count, item in enumerate(read_whole(self._passes.begin(self.stream)), 1):
             # Only lower ranks' first items can be this rank's padding.
             if self.tail == "pad" and count <= self.rank:
                 padding.append(item)

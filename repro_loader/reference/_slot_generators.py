@@ -8,14 +8,14 @@ from contextlib import contextmanager
 
 from ._arguments import integer, seconds
 from ._epoch import SharedEpoch
-from ._generators import GlobalStates, preserved_globals, seed_globals
-from ._ranks import resolve_rank
+from ._generators import GlobalStates, ThreadCheck, preserved_globals, seed_globals
+from ._ranks import HasRank
 from ._state_table import StateTable
 
 _POLL_SECONDS = 0.0005
 
 
-class SlotGenerators:
+class SlotGenerators(HasRank):
     """Random streams that belong to slots of work, not to processes.
 
     Task t continues the stream of slot ``t % num_slots`` where task ``t - num_slots`` left it, waiting for that
@@ -29,25 +29,27 @@ class SlotGenerators:
     ) -> None:
         self.num_slots = integer("num_slots", num_slots, 1)
         self.seed = integer("seed", seed)
-        self.rank = resolve_rank(rank)
+        self.rank = rank
         self.timeout = seconds("timeout", timeout)
-        self._epoch = SharedEpoch()
+        self._current_epoch = SharedEpoch()
+        self._check_thread = ThreadCheck("SlotGenerators")
         self._table = StateTable(self.num_slots)
 
     def set_epoch(self, epoch: int) -> None:
         """Start every slot afresh. Call it while no task is running."""
-        self._epoch.set(epoch)
+        self._current_epoch.set(epoch)
         self._table.clear()
 
     @contextmanager
     def use(self, task: int) -> Iterator[None]:
         """Wait for the task's turn, and make its slot's stream the global generators for this block."""
         task = integer("task", task, 0)
+        self._check_thread()
         turn, slot = divmod(task, self.num_slots)
         states = self._wait_for_turn(task, slot, turn)
         with preserved_globals():
             if states is None:
-                seed_globals("slot", self.seed, self.rank, self._epoch.get(), slot)
+                seed_globals("slot", self.seed, self.rank, self._current_epoch.get(), slot)
             else:
                 states.restore()
             try:

@@ -1,26 +1,49 @@
-"""A guard against iterating a used-up iterator, which would give an empty epoch without a word."""
+"""Guards against an iterator in the place of a stream, which would give short or empty epochs without a word."""
 
 from __future__ import annotations
 
+import io
+import os
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 T = TypeVar("T")
+
+_CURE = "pass an object whose __iter__ starts afresh"
+
+
+def is_single_use(source: object) -> bool:
+    # A dataset may be its own iterator and rewind in __iter__.
+    return isinstance(source, Iterator) and not isinstance(source, IterableDataset)
 
 
 class Passes:
     def __init__(self, argument: str) -> None:
         self._argument = argument
         self._begun = False
+        self._pid = os.getpid()
 
-    def begin(self, source: Iterable[T]) -> Iterator[T]:
-        # A dataset may be its own iterator and rewind in __iter__.
-        if self._begun and isinstance(source, Iterator) and not isinstance(source, IterableDataset):
-            raise RuntimeError(
-                f"{self._argument} is an iterator ({type(source).__name__}) that an earlier pass has used; "
-                "pass an object whose __iter__ starts afresh"
-            )
+    def begin(self, source: Iterable[T]) -> Iterable[T]:
+        """Return ``source`` if this process can read it from its start."""
+        if self._begun and is_single_use(source):
+            raise RuntimeError(f"{self._describe(source)} that an earlier pass has used; {_CURE}")
+        info = get_worker_info()
+        if isinstance(source, io.IOBase) and self._pid != os.getpid() and info is not None and info.num_workers > 1:
+            raise RuntimeError(f"{self._describe(source)} over an open file, whose position all workers share; {_CURE}")
         self._begun = True
-        return iter(source)
+        return source
+
+    def before_workers_start(self, source: object) -> None:
+        # A forked copy of an iterator over memory is sound, and nothing tells it from one over a file.
+        if is_single_use(source):
+            warnings.warn(
+                f"{self._describe(source)}. If it reads an open file or a socket, the workers share one position in "
+                f"it, so items are lost and later epochs are empty; {_CURE}",
+                stacklevel=2,
+            )
+
+    def _describe(self, source: object) -> str:
+        return f"{self._argument} is an iterator ({type(source).__name__})"

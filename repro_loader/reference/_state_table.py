@@ -7,9 +7,10 @@ import struct
 import zlib
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 from ._generators import GlobalStates
+from ._shared_bytes import SharedBytes
 
 _HEADER = struct.Struct("=II")
 # The three states pickle to about 11 kB.
@@ -20,24 +21,27 @@ class StateTable:
     """Each row holds a count and a state. A checksum stands in for a lock, which a killed writer would keep."""
 
     def __init__(self, rows: int) -> None:
-        self._rows: torch.Tensor = torch.zeros(rows, _ROW_BYTES, dtype=torch.uint8, device="cpu")
-        self._rows.share_memory_()  # type: ignore[no-untyped-call]
+        self._memory = SharedBytes.zeros(rows * _ROW_BYTES)
 
-    def __setstate__(self, state: dict[str, torch.Tensor]) -> None:
-        # Plain pickling and deepcopy give a private tensor, which forked workers would not share.
-        self._rows = state["_rows"].share_memory_()  # type: ignore[no-untyped-call]
+    def __setstate__(self, state: dict[str, SharedBytes]) -> None:
+        # Plain pickling and deepcopy give private bytes, which forked workers would not share.
+        self._memory = state["_memory"].shared()
+
+    @property
+    def _rows(self) -> NDArray[np.uint8]:
+        return self._memory.array.reshape(-1, _ROW_BYTES)
 
     def clear(self) -> None:
-        self._rows.numpy().fill(0)
+        self._rows.fill(0)
 
     def store(self, row: int, count: int, states: GlobalStates) -> None:
         body = pickle.dumps((count, states))
         record = _HEADER.pack(len(body), zlib.crc32(body)) + body
-        self._rows.numpy()[row, : len(record)] = np.frombuffer(record, np.uint8)
+        self._rows[row, : len(record)] = np.frombuffer(record, np.uint8)
 
     def load(self, row: int) -> tuple[int, GlobalStates | None]:
         """Return the row's count and state, or ``(0, None)`` if it is empty or half written."""
-        record = self._rows.numpy()[row].tobytes()
+        record = self._rows[row].tobytes()
         size, checksum = _HEADER.unpack_from(record)
         body = record[_HEADER.size : _HEADER.size + size]
         if not size or zlib.crc32(body) != checksum:

@@ -6,11 +6,14 @@ import atexit
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 # A thread that is blocked in the user's code cannot be interrupted. After this long it is left to end by itself.
 _JOIN_SECONDS = 5.0
+# A wait this long for such a thread is probably not a slow read, and should not look like a hang without a cause.
+_SECONDS_TO_WARN = 60.0
 
 
 class Threads:
@@ -47,3 +50,17 @@ class Threads:
             # The garbage collector can finalise an abandoned iteration in any thread.
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))
+
+    def wait_until_ended(self) -> None:
+        """Wait, without limit, for threads that were told to stop. The next pass must not read beside them."""
+        if os.getpid() != self._pid or not self.stopping.is_set():
+            return
+        for thread in self._threads:
+            thread.join(_SECONDS_TO_WARN)
+            if thread.is_alive():
+                warnings.warn(
+                    f"still waiting for a read that {thread.name} began in an abandoned pass; give the source a "
+                    "time-out if its reads can block for ever",
+                    stacklevel=2,
+                )
+                thread.join()

@@ -1,0 +1,125 @@
+"""What the wrappers of datasets and streams share: an epoch that reaches them wherever they are read.
+
+A warning in a worker reaches no handler of the program's, and a worker cannot see the framework move on. So each
+wrapper is consulted in the rank: before its loader starts workers or, where there are none, as it is read.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from torch.utils.data import get_worker_info
+
+from . import _frameworks
+from ._arguments import length
+from ._epoch import Epoch, Origin, SharedEpoch
+from ._parts import forward_epoch, lead, parts_of
+
+
+class Wrapper:
+    # The name of the public attribute that holds what is wrapped.
+    _WRAPS: ClassVar[str]
+
+    def __init__(self, *, draws: bool) -> None:
+        self._epoch = SharedEpoch(type(self).__name__ if draws else None)
+        self._forwarded: int | None = None
+        _wrappers[id(self)] = self
+
+    @property
+    def _wrapped(self) -> Any:
+        return getattr(self, self._WRAPS)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Call before iterating. It reaches persistent workers, and whatever is wrapped in them.
+
+        Until the first call, the epoch is that of a reference sampler built over this, or that of the framework.
+        """
+        self._epoch.set(epoch)
+        self._forward()
+
+    def __len__(self) -> int:
+        # Samplers ask in every epoch, and nothing else does in the rank of persistent workers.
+        self._epoch.warn_of_repeats()
+        return length(self._WRAPS, self._wrapped)
+
+    def _epoch_to_read(self) -> int:
+        """Return the epoch, first passing it to this process's copy of what is wrapped if that is behind."""
+        if get_worker_info() is None:
+            self._epoch.follow_framework(_frameworks.current_epoch())
+        if self._epoch.get() != self._forwarded and self._epoch.origin is not Origin.UNKNOWN:
+            self._forward()
+        return self._epoch.get()
+
+    def _forward(self) -> None:
+        # Inner wrappers follow by themselves, and calling set_epoch would end that.
+        is_set = self._epoch.origin is Origin.SET
+        forward_epoch(self._wrapped, self._epoch.get(), except_to=() if is_set else Wrapper)
+        self._forwarded = self._epoch.get()
+
+    def _before_workers_start(self, loader: Any) -> None:
+        self._epoch.note_pass()
+
+    def __getstate__(self) -> dict[str, Any]:
+        _consult_wrappers()
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _wrappers[id(self)] = self
+
+
+class _Relay:
+    """Stands in for a ``set_epoch`` that the framework calls, and leads the epochs that it would not reach."""
+
+    def __init__(self, original: Callable[[int], None] | None, epochs: list[Epoch]) -> None:
+        self._original = original
+        self._epochs = epochs
+
+    def __call__(self, epoch: int) -> None:
+        lead(self._epochs, epoch)
+        if self._original is not None:
+            self._original(epoch)
+
+
+# Keyed by id, as a subclass may define equality and so have no hash.
+_wrappers: weakref.WeakValueDictionary[int, Wrapper] = weakref.WeakValueDictionary()
+_consulted_for: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _consult_wrappers() -> None:
+    """If a loader is about to start its first worker, bring the wrappers in its dataset up to date."""
+    if not _wrappers or get_worker_info() is not None:
+        return
+    iterator = _frameworks.iterator_with_workers()
+    if iterator is None or iterator in _consulted_for or (loader := _frameworks.starting_loader()) is None:
+        return
+    _consulted_for.add(iterator)
+    wrappers = [part for part in parts_of(loader.dataset) if isinstance(part, Wrapper)]
+    epoch = _frameworks.current_epoch()
+    for wrapper in wrappers:
+        wrapper._epoch.follow_framework(epoch)
+        wrapper._before_workers_start(loader)
+    if wrappers and epoch is not None and loader.persistent_workers:
+        # No later epoch will start a worker, so only the framework's own call can announce it.
+        prepared = _frameworks.prepared_loader()
+        told = loader.sampler if prepared is None else prepared
+        _listen_in(told, [wrapper._epoch for wrapper in wrappers])
+
+
+def _listen_in(told: Any, epochs: list[Epoch]) -> None:
+    if hasattr(told, "__dict__"):
+        vars(told)["set_epoch"] = _Relay(getattr(told, "set_epoch", None), epochs)
+    else:
+        warnings.warn(
+            f"the epoch cannot reach persistent workers through a sampler that is a {type(told).__name__}. Call the "
+            "dataset's set_epoch before every epoch",
+            stacklevel=2,
+        )
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_consult_wrappers)
