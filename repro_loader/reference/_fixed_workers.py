@@ -96,7 +96,7 @@ class FixedWorkerLoader(DataLoader[T]):
             warnings.warn(
                 "accelerator.prepare turns a FixedWorkerLoader without workers into a plain DataLoader, which "
                 "ignores its seed. Pass num_workers=1 or more, or use SeededDataset",
-                stacklevel=2,
+                stacklevel=1,
             )
         return self._reseeding(vars(self)["batch_sampler"])
 

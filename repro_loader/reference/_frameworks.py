@@ -82,6 +82,13 @@ def resumes_after_a_last_batch() -> bool:
     return any(loop.trainer.is_last_batch for loop in _callers(_FIT_LOOP, "setup_data"))
 
 
+def resumes_in_mid_epoch() -> bool:
+    for loop in _callers(_FIT_LOOP, "setup_data"):
+        epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress.current
+        return bool(epochs.started > epochs.processed and batches.ready and not loop.trainer.is_last_batch)
+    return False
+
+
 def is_evaluating() -> bool:
     trainer = lightning_trainer()
     return trainer is not None and not trainer.training
@@ -122,6 +129,13 @@ def accelerate_splits_batches() -> bool:
         type(dealer).__module__.startswith("accelerate.") and getattr(dealer, "num_processes", 1) > 1
         for dealer in dealers
     )
+
+
+def dispatcher_restores_workers() -> bool:
+    """Tell whether accelerate is restoring a loader with workers whose batches it deals out from the first rank."""
+    loader = prepared_loader()
+    is_dispatcher = hasattr(type(loader), "_fetch_batches")
+    return is_dispatcher and loader.num_workers > 0 and accelerate_splits_batches()
 
 
 def expects_to_split_loaders() -> bool:

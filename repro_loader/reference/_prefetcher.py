@@ -6,6 +6,7 @@ import itertools
 import queue
 import threading
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -53,6 +54,12 @@ class Prefetcher(Generic[T]):
         self._last_set_epoch: int | None = None
         if has_state(loader):
             lend_state(self._consumed, self)
+        if getattr(loader, "use_stateful_dataloader", False):
+            warnings.warn(
+                "accelerator.save_state stores the position of the loader inside a Prefetcher, which has read ahead, "
+                "so a resume would skip batches. Pass the Prefetcher to accelerator.register_for_checkpointing too",
+                stacklevel=2,
+            )
 
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch to the loader or, if it has no ``set_epoch``, to its sampler and dataset."""

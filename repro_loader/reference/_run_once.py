@@ -110,6 +110,12 @@ class RunOnceLoader:
                 forward_epoch(part, self.epoch, except_to=Wrapper)
             if self._epoch.origin is not Origin.UNKNOWN:
                 lead(epochs_in(part), self.epoch)
+        if _frameworks.resumes_in_mid_epoch():
+            warnings.warn(
+                "RunOnceLoader has no state_dict, so Lightning's resume in mid-epoch starts the epoch again. Save "
+                "checkpoints between epochs",
+                stacklevel=2,
+            )
         if self._options.get("rank") is None:
             warn_if_run_once_unsplit(self.source, self.stages)
 

@@ -35,6 +35,14 @@ class StreamWrapper(Wrapper):
 
     def _warn_of_misuse(self) -> None:
         """Subclasses add what they can see from the rank as a pass begins."""
+        # Of a loader with a length and no state, Lightning warns by itself.
+        if _frameworks.resumes_in_mid_epoch() and not _has_length(self._wrapped):
+            warnings.warn(
+                "Lightning cannot resume a stream that has no length in mid-epoch: it starts the epoch again or, "
+                "with a StatefulDataLoader, skips a batch. Give the stream a __len__ and use a StatefulDataLoader, "
+                "or save between epochs",
+                stacklevel=2,
+            )
         restored = _frameworks.state_being_restored()
         if restored is None or restored.get("_iterator_finished"):
             return
@@ -44,6 +52,12 @@ class StreamWrapper(Wrapper):
                 "resumed epoch will be empty. Use a plain DataLoader with checkpoints between epochs",
                 stacklevel=2,
             )
+        elif _frameworks.dispatcher_restores_workers():
+            warnings.warn(
+                "accelerate's state of a dispatched stream counts batches that its workers had only read ahead, so "
+                "this resume skips some. Resume with skip_first_batches, or use num_workers=0",
+                stacklevel=2,
+            )
         elif has_state(self._wrapped):
             warnings.warn(
                 f"the state_dict of the wrapped {type(self._wrapped).__name__} was not saved, so it is resumed by "
@@ -51,3 +65,12 @@ class StreamWrapper(Wrapper):
                 "the stream to StatefulDataLoader unwrapped",
                 stacklevel=2,
             )
+
+
+def _has_length(stream: Any) -> bool:
+    # A wrapper has __len__ even where what it wraps has none.
+    try:
+        len(stream)
+    except TypeError:
+        return False
+    return True

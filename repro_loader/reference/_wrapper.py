@@ -6,6 +6,7 @@ wrapper is consulted in the rank: before its loader starts workers or, where the
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
 import weakref
@@ -105,18 +106,20 @@ def _consult_wrappers() -> None:
         wrapper._before_workers_start(loader)
     if wrappers and epoch is not None and loader.persistent_workers:
         # No later epoch will start a worker, so only the framework's own call can announce it.
-        prepared = _frameworks.prepared_loader()
-        told = loader.sampler if prepared is None else prepared
-        _listen_in(told, [wrapper._epoch for wrapper in wrappers])
+        _listen_in(loader, [wrapper._epoch for wrapper in wrappers])
 
 
-def _listen_in(told: Any, epochs: list[Epoch]) -> None:
-    if hasattr(told, "__dict__"):
-        vars(told)["set_epoch"] = _Relay(getattr(told, "set_epoch", None), epochs)
+def _listen_in(loader: Any, epochs: list[Epoch]) -> None:
+    if (prepared := _frameworks.prepared_loader()) is not None:
+        # A cycle would leave the workers to the garbage collector, which takes seconds to stop each.
+        original = functools.partial(type(prepared).set_epoch, weakref.proxy(prepared))
+        vars(prepared)["set_epoch"] = _Relay(original, epochs)
+    elif hasattr(loader.sampler, "__dict__"):
+        vars(loader.sampler)["set_epoch"] = _Relay(getattr(loader.sampler, "set_epoch", None), epochs)
     else:
         warnings.warn(
-            f"the epoch cannot reach persistent workers through a sampler that is a {type(told).__name__}. Call the "
-            "dataset's set_epoch before every epoch",
+            f"the epoch cannot reach persistent workers through a sampler that is a {type(loader.sampler).__name__}. "
+            "Call the dataset's set_epoch before every epoch",
             stacklevel=2,
         )
 

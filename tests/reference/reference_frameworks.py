@@ -4,7 +4,6 @@ A run returns what its training step received, as `[(epoch, ids, noises), ...]`.
 each of `STOPS`; a run that is given one of them resumes from it in objects of its own.
 """
 
-
 import itertools
 import logging
 import os
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from reference_helpers import in_process_group
+from reference_helpers import PATIENCE, in_process_group
 from reference_pipelines import BATCH, SIZE
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
@@ -28,12 +27,12 @@ MID_EPOCH, BETWEEN_EPOCHS = STOPS = ("mid-epoch", "between epochs")
 SAVED_EPOCH, SAVED_BATCHES = 1, 3
 
 
-def steps_per_epoch():
-    return SIZE // BATCH // dist.get_world_size()
+def steps_per_epoch(ranks=None):
+    return SIZE // BATCH // (ranks or dist.get_world_size())
 
 
-def steps_before(stop):
-    return SAVED_EPOCH * steps_per_epoch() + (SAVED_BATCHES if stop == MID_EPOCH else steps_per_epoch())
+def steps_before(stop, ranks=None):
+    return SAVED_EPOCH * steps_per_epoch(ranks) + (SAVED_BATCHES if stop == MID_EPOCH else steps_per_epoch(ranks))
 
 
 def start_of(stop):
@@ -166,20 +165,21 @@ def accelerate_loop(pipeline, setting, stop, *, stateful=False):
     configuration = accelerate.DataLoaderConfiguration(use_stateful_dataloader=stateful)
     accelerator, seen = accelerate.Accelerator(cpu=True, dataloader_config=configuration), []
     prepared = accelerator.prepare(pipeline.build(replace(setting, split_by_framework=True)))
+    prefetcher = prefetch_if_asked(pipeline, prepared)
+    if stateful and pipeline.prefetched:
+        accelerator.register_for_checkpointing(prefetcher)
     first_epoch, to_skip = start_of(stop)
     if stop:
         accelerator.load_state(own_checkpoint(setting, stop))
     for epoch in range(first_epoch, EPOCHS):
         loader = prepared
-        # accelerate counts epochs by itself, but its checkpoint does not hold the count.
-        if stop and hasattr(prepared, "set_epoch"):
+        # accelerate counts epochs by itself, but only for a DataLoader, and does not save the count.
+        if stop or isinstance(prepared, ref.RunOnceLoader):
             prepared.set_epoch(epoch)
         if to_skip and not stateful:
             is_prepared = isinstance(prepared, DataLoader)
             loader = accelerator.skip_first_batches(loader, to_skip) if is_prepared else list(loader)[to_skip:]
-        if isinstance(prepared, ref.RunOnceLoader) and not stop:
-            prepared.set_epoch(epoch)
-        for batch in prefetch_if_asked(pipeline, loader):
+        for batch in prefetcher if loader is prepared else prefetch_if_asked(pipeline, loader):
             seen.append(row(epoch, batch))
             if stop is None and len(seen) == steps_before(MID_EPOCH):
                 accelerator.save_state(own_checkpoint(setting, MID_EPOCH))
@@ -252,4 +252,4 @@ def _as_under_torchrun(function, rank):
 
 def on_ranks(function, ranks, folder):
     """Return `function()` from each rank. They are forked, so a framework that is imported here costs them nothing."""
-    return in_process_group(partial(_as_under_torchrun, function), ranks, folder)
+    return in_process_group(partial(_as_under_torchrun, function), ranks, folder, patience=4 * PATIENCE)

@@ -87,11 +87,11 @@ class TellsEpochStream(IterableDataset):
         return iter([self.epoch] * 4)
 
 
-def in_process_group(function, world_size, folder):
+def in_process_group(function, world_size, folder, patience=PATIENCE):
     """Return ``function(rank)`` from each rank of a real gloo group."""
     with ProcessPoolExecutor(world_size, FORK) as pool:
         ranks = [pool.submit(_run_rank, function, rank, world_size, folder) for rank in range(world_size)]
-        return [rank.result(PATIENCE) for rank in ranks]
+        return [rank.result(patience) for rank in ranks]
 
 
 def _run_rank(function, rank, world_size, folder):

@@ -127,6 +127,8 @@ class Pipeline:
     draws_belong_to_samples: bool = True
     # A pipeline that would draw from the trainer's generators, or race for them, needs workers.
     needs_workers: bool = False
+    # Each worker costs a fork, so there are two only where workers take different roles.
+    workers: int = 1
 
 
 PIPELINES = {
@@ -135,10 +137,10 @@ PIPELINES = {
     "MixedBatchDistributedSampler": Pipeline(mixed_sampler),
     "nested": Pipeline(nested_under_torchs_sampler, shuffles=False),
     "BatchSampler": Pipeline(batch_sampler),
-    "FixedWorkerLoader": Pipeline(fixed_workers, draws_belong_to_samples=False),
+    "FixedWorkerLoader": Pipeline(fixed_workers, draws_belong_to_samples=False, workers=2),
     "seed_worker": Pipeline(seed_worker, draws_belong_to_samples=False, needs_workers=True),
-    "streams": Pipeline(streams, shuffles=False),
+    "streams": Pipeline(streams, shuffles=False, workers=2),
     "sized stream": Pipeline(sized_stream, shuffles=False),
     "Prefetcher": Pipeline(distributed_sampler, prefetched=True, needs_workers=True),
-    "RunOnceLoader": Pipeline(run_once, shuffles=False),
+    "RunOnceLoader": Pipeline(run_once, shuffles=False, workers=2),
 }

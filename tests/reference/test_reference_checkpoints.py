@@ -16,7 +16,7 @@ from repro_loader import reference as ref
 from repro_loader.reference import _threads
 
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
-pytestmark = pytest.mark.filterwarnings("error:::repro_loader")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*(set_vital|will create|single process)")
 LAYOUTS = [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}, {"batch_size": None}]
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, ChainDataset, ConcatDataset, DataLoad
 
 from repro_loader import reference as ref
 
-pytestmark = pytest.mark.filterwarnings("error:::repro_loader")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*(set_vital|will create|single process)")
 WORKERS = [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}]
 
 
