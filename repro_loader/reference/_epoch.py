@@ -39,7 +39,7 @@ class Epoch:
         self._framework_epoch: int | None = None
         self._latest_followed = -1
         self._epochs_behind = 0
-        self._passes_without_an_epoch = 0
+        self._read_without_an_epoch_by: int | None = None
         self._warned = False
 
     def get(self) -> int:
@@ -57,6 +57,8 @@ class Epoch:
 
     def follow(self, epoch: int, framework_epoch: int | None) -> None:
         """Take ``epoch`` unless the program has set one. It then holds until the framework's own epoch changes."""
+        if framework_epoch == 0 == epoch and self._framework_epoch is None:
+            self._warn_if_resumed_as_epoch_0()
         self._framework_epoch = framework_epoch
         is_new, self._latest_followed = epoch > self._latest_followed, max(epoch, self._latest_followed)
         if not self._pinned:
@@ -74,11 +76,20 @@ class Epoch:
         if epoch is not None and epoch != self._framework_epoch:
             self.follow(epoch, epoch)
 
+    def _warn_if_resumed_as_epoch_0(self) -> None:
+        if self._drawer is not None and not self._pinned and _frameworks.accelerate_forgot_the_epoch():
+            self._warn(
+                "is in epoch 0 although training has resumed later, so it repeats the draws of earlier epochs. "
+                "accelerate does not save the epoch: call set_epoch on the prepared loader before every epoch"
+            )
+
     def note_pass(self) -> None:
-        if self.origin is Origin.UNKNOWN:
-            self._passes_without_an_epoch += 1
-            if self._passes_without_an_epoch > 1:
-                self.note_repeat()
+        if self.origin is not Origin.UNKNOWN:
+            return
+        # A rank and its worker each note the same pass, so only one process's second pass is a repeat.
+        if self._read_without_an_epoch_by == os.getpid():
+            self.note_repeat()
+        self._read_without_an_epoch_by = os.getpid()
 
     def note_repeat(self) -> None:
         self._cell[_REPEATED] = True

@@ -78,6 +78,10 @@ def epoch_about_to_be_set() -> int | None:
     return None
 
 
+def lightning_is_resuming() -> bool:
+    return any(loop.restarting for loop in _callers(_FIT_LOOP, "setup_data"))
+
+
 def resumes_after_a_last_batch() -> bool:
     return any(loop.trainer.is_last_batch for loop in _callers(_FIT_LOOP, "setup_data"))
 
@@ -129,6 +133,29 @@ def accelerate_splits_batches() -> bool:
         type(dealer).__module__.startswith("accelerate.") and getattr(dealer, "num_processes", 1) > 1
         for dealer in dealers
     )
+
+
+def accelerate_forgot_the_epoch() -> bool:
+    """Tell whether accelerate is in its epoch 0 although a whole epoch has been trained, as after ``load_state``."""
+    if prepared_loader() is None:
+        return False
+    values = (value for frame in _frames() for value in list(frame.f_locals.values()))
+    accelerator: Any = next((value for value in values if type(value).__module__ == "accelerate.accelerator"), None)
+    loaders = getattr(accelerator, "_dataloaders", [])
+    if not loaders or any(getattr(loader, "iteration", 0) for loader in loaders):
+        return False
+    try:
+        steps_in_an_epoch = max(map(len, loaders)) // accelerator.gradient_accumulation_steps
+    except TypeError:
+        return False
+    return bool(_steps_taken(accelerator) >= max(steps_in_an_epoch, 1))
+
+
+def _steps_taken(accelerator: Any) -> int:
+    """Return a lower bound. Some optimizers count their steps, and a schedule moves once for each process."""
+    counts = [state.get("step", 0) for optimizer in accelerator._optimizers for state in optimizer.state.values()]
+    schedules = [getattr(each.scheduler, "last_epoch", 0) for each in accelerator._schedulers]
+    return int(max([0, *counts, *(steps // accelerator.num_processes for steps in schedules)]))
 
 
 def dispatcher_restores_workers() -> bool:

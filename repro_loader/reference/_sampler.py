@@ -161,7 +161,8 @@ class ResumableSampler(Sampler[int], ABC):
     def _ask_framework_for_epoch(self) -> None:
         """Take the epoch that Lightning will set too late, or that accelerate sets too few wrappers deep."""
         epoch = _frameworks.epoch_about_to_be_set()
-        if epoch and _frameworks.lightning_wrapped_the_sampler():
+        told_too_late = epoch and not self._set_epoch_was_called and _frameworks.lightning_is_resuming()
+        if told_too_late and _frameworks.lightning_wrapped_the_sampler():
             warnings.warn(
                 f"Lightning resumes epoch {epoch} before it calls set_epoch on the sampler that it put around this "
                 "one, so the order differs from the unbroken run's. Build the sampler in train_dataloader, where "

@@ -120,6 +120,8 @@ class SeededDataset(Wrapper, SeededByPosition, Dataset[T]):
     def _before_workers_start(self, loader: Any) -> None:
         super()._before_workers_start(loader)
         self._compare_seeds(loader.dataset)
+        # What the rank has looked at is no repeat in a worker.
+        self._read.clear()
 
 
 class SeededStream(StreamWrapper, SeededByPosition, HasRank, IterableDataset[Any]):

@@ -224,6 +224,9 @@ def hugging_face_trainer(pipeline, setting, stop):
     trainer = transformers.Trainer(Model(1, 1), arguments, train_dataset=dataset, callbacks=[SavesAtStops()])
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train(resume_from_checkpoint=stop and str(setting.folder / f"checkpoint-{steps_before(stop)}"))
+    # The trainer is in a cycle, and the garbage collector takes seconds to stop a worker.
+    trainer.callback_handler.train_dataloader = None
+    trainer.accelerator.free_memory()
     return seen
 
 

@@ -82,7 +82,7 @@ def test_a_fixed_worker_loader_follows_its_sampler():
 
 FORGETFUL = {
     "dataset": lambda options: DataLoader(ref.SeededDataset(Noisy(4)), shuffle=True, **options),
-    "stream": lambda options: DataLoader(ref.SeededStream(NoisyStream(4)), **options),
+    "stream": lambda options: DataLoader(ref.SeededStream(range(4)), **options),
     "fixed": lambda options: ref.FixedWorkerLoader(Noisy(4), **options),
     "run once": lambda options: ref.RunOnceLoader(range(4), **options),
 }
@@ -96,6 +96,8 @@ FORGETFUL = {
 def test_a_forgotten_set_epoch_is_reported_in_the_rank(name, options, recwarn):
     loader = FORGETFUL[name](options)
     list(loader)
+    # A worker's report would come out here.
+    len(getattr(loader, "dataset", ()))
     assert not recwarn
     list(loader), list(loader)
     (warning,) = recwarn

@@ -4,6 +4,7 @@ import gc
 from functools import partial
 
 import pytest
+import torch
 import torch.distributed as dist
 from reference_frameworks import (
     BETWEEN_EPOCHS,
@@ -51,19 +52,17 @@ def assert_three_fresh_epochs(ranks, warnings):
 
 
 def resumes_from_a_last_step(build, folder):
-    unbroken = fit_with_lightning(partial(build, folder), folder, save_on_last_step=True)
-    return (
-        fit_with_lightning(partial(build, folder), folder, BETWEEN_EPOCHS) == unbroken[steps_before(BETWEEN_EPOCHS) :]
-    )
+    unbroken = fit_with_lightning(build, folder, save_on_last_step=True)
+    return fit_with_lightning(build, folder, BETWEEN_EPOCHS) == unbroken[steps_before(BETWEEN_EPOCHS) :]
 
 
-def stateful_with_a_tail(folder):
+def stateful_with_a_tail():
     dataset = ref.SeededDataset(Photos(range(SIZE + 1)))
-    return with_stateful_loader(Setting(1, folder)).loader(dataset, sampler=ref.ElasticSampler(dataset), drop_last=True)
+    return with_stateful_loader(Setting(1, None)).loader(dataset, sampler=ref.ElasticSampler(dataset), drop_last=True)
 
 
-def stateful_stream(folder):
-    return sized_stream(with_stateful_loader(Setting(0, folder)))
+def stateful_stream():
+    return sized_stream(with_stateful_loader(Setting(0, None)))
 
 
 def run_once_in_mid_epoch(folder):
@@ -86,6 +85,27 @@ def short_batches():
     return DataLoader(ref.SeededStream(ref.ShardedStream(range(SIZE)), augment), 3, num_workers=2)
 
 
+def indices_in_a_list():
+    options = {"num_workers": 1, "persistent_workers": True}
+    return DataLoader(ref.SeededDataset(Photos()), BATCH, sampler=list(range(SIZE)), **options)
+
+
+class InSlots(Photos):
+    def __init__(self):
+        super().__init__()
+        self.generators = ref.SlotGenerators(4)
+
+    def __getitem__(self, index):
+        with self.generators.use(index):
+            return augment(index)
+
+
+def slots_without_set_epoch(folder):
+    with pytest.raises(ValueError, match="has already run") as caught:
+        fit_with_lightning(lambda: DataLoader(InSlots(), BATCH), folder)
+    return str(caught.value)
+
+
 def test_lightning_on_one_rank(tmp_path):
     pytest.importorskip("lightning")
     pytest.importorskip("torchdata.stateful_dataloader")
@@ -95,6 +115,8 @@ def test_lightning_on_one_rank(tmp_path):
         "run once": run_once_in_mid_epoch,
         "loaded": partial(fit_with_lightning, loaded_by_the_program),
         "shuffled": partial(fit_with_lightning, shuffled_by_torch),
+        "list": partial(fit_with_lightning, indices_in_a_list),
+        "slots": slots_without_set_epoch,
         "short batches": partial(fit_with_lightning, short_batches),
     }
     found = run(cases, 1, tmp_path)
@@ -103,7 +125,13 @@ def test_lightning_on_one_rank(tmp_path):
     assert "RunOnceLoader has no state_dict" in found["run once"][1]
     assert [epoch for epoch, _, _ in found["loaded"][0][0]] == [0] + [1] * 8 + [2] * 8
     assert_three_fresh_epochs(*found["shuffled"])
+    assert "Call the dataset's set_epoch" in found["list"][1]
+    assert "call set_epoch before each pass" in found["slots"][0][0]
     assert "the loader's batch_size=3" in found["short batches"][1]
+
+
+def for_one_replica():
+    return DataLoader(Photos(), BATCH, sampler=ref.DistributedSampler(Photos(), 1, 0), num_workers=1)
 
 
 def fit_on(loader, folder):
@@ -121,7 +149,12 @@ def test_lightning_with_loaders_that_were_built_before_the_ranks_existed(tmp_pat
         "stream": DataLoader(ref.SeededStream(ref.ShardedStream(range(SIZE)), augment), BATCH),
         "prefetched": ref.Prefetcher(DataLoader(Photos(), BATCH, num_workers=1), "cpu"),
     }
-    found = run({name: partial(fit_on, loader) for name, loader in loaders.items()}, 2, tmp_path)
+    cases = {name: partial(fit_on, loader) for name, loader in loaders.items()}
+    cases["resumed"] = partial(resumes_from_a_last_step, for_one_replica)
+    cases["resumed, fixed"] = partial(resumes_from_a_last_step, fixed)
+    found = run(cases, 2, tmp_path)
+    assert "the order differs from the unbroken run's" in found["resumed"][1]
+    assert found["resumed, fixed"] == ([True, True], "")
     for name in ("sampler", "fixed", "persistent"):
         assert_three_fresh_epochs(*found[name])
     assert "ShardedStream was built before the process group" in found["stream"][1]
@@ -176,6 +209,27 @@ def test_accelerate_on_two_ranks(tmp_path):
     assert "does not shard a RunOnceLoader" in found["run once"][1]
     for name in ("shuffled", "fixed", "split batches", "worker's seed"):
         assert_three_fresh_epochs(*found[name])
+
+
+def resumed_without_set_epoch(folder):
+    import accelerate
+
+    for resume in (False, True):
+        accelerator, model = accelerate.Accelerator(cpu=True), torch.nn.Linear(1, 1)
+        loader = DataLoader(ref.SeededDataset(Photos()), BATCH)
+        loader, model, optimizer = accelerator.prepare(loader, model, torch.optim.Adam(model.parameters()))
+        if resume:
+            accelerator.load_state(folder)
+        for _ in loader:
+            accelerator.backward(model(torch.ones(1)).sum())
+            optimizer.step()
+        accelerator.save_state(folder)
+
+
+def test_a_resume_that_accelerate_takes_for_epoch_0_is_reported(tmp_path):
+    pytest.importorskip("accelerate")
+    _, warnings = run({"resumed": resumed_without_set_epoch}, 1, tmp_path)["resumed"]
+    assert warnings.count("call set_epoch on the prepared loader") == 1
 
 
 def spawned():
