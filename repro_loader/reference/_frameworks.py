@@ -139,8 +139,7 @@ def accelerate_forgot_the_epoch() -> bool:
     """Tell whether accelerate is in its epoch 0 although a whole epoch has been trained, as after ``load_state``."""
     if prepared_loader() is None:
         return False
-    values = (value for frame in _frames() for value in list(frame.f_locals.values()))
-    accelerator: Any = next((value for value in values if type(value).__module__ == "accelerate.accelerator"), None)
+    accelerator = _programs_accelerator()
     loaders = getattr(accelerator, "_dataloaders", [])
     if not loaders or any(getattr(loader, "iteration", 0) for loader in loaders):
         return False
@@ -149,6 +148,16 @@ def accelerate_forgot_the_epoch() -> bool:
     except TypeError:
         return False
     return bool(_steps_taken(accelerator) >= max(steps_in_an_epoch, 1))
+
+
+def _programs_accelerator() -> Any:
+    for frame in _frames():
+        # Reading this function's own variables would put its frame, and so the accelerator, in a cycle.
+        if _module_of(frame) != __name__:
+            for value in list(frame.f_locals.values()):
+                if type(value).__name__ == "Accelerator" and hasattr(value, "_dataloaders"):
+                    return value
+    return None
 
 
 def _steps_taken(accelerator: Any) -> int:

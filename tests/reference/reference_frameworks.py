@@ -170,7 +170,8 @@ def accelerate_loop(pipeline, setting, stop, *, stateful=False):
         accelerator.register_for_checkpointing(prefetcher)
     first_epoch, to_skip = start_of(stop)
     if stop:
-        accelerator.load_state(own_checkpoint(setting, stop))
+        # Every rank writes the loader's file. In one folder they would race, so the first rank's is the one read.
+        accelerator.load_state(setting.folder / f"{stop} 0")
     for epoch in range(first_epoch, EPOCHS):
         loader = prepared
         # accelerate counts epochs by itself, but only for a DataLoader, and does not save the count.

@@ -74,10 +74,11 @@ def elastic_sampler(setting):
 
 
 def mixed_sampler(setting):
-    members = halves() if setting.replicas["num_replicas"] == 2 else [Photos()]
-    dataset = ConcatDataset([ref.SeededDataset(member, seed=seed) for seed, member in enumerate(members)])
+    dataset = ConcatDataset([ref.SeededDataset(half, seed=seed) for seed, half in enumerate(halves())])
+    # One replica has room for one member only.
+    members = dataset.datasets if setting.replicas["num_replicas"] == 2 else [dataset]
     ratios = [1 / len(members)] * len(members)
-    return setting.loader(dataset, sampler=ref.MixedBatchDistributedSampler(dataset, ratios, **setting.replicas))
+    return setting.loader(dataset, sampler=ref.MixedBatchDistributedSampler(members, ratios, **setting.replicas))
 
 
 def nested_under_torchs_sampler(setting):

@@ -64,8 +64,8 @@ FRAMEWORKS = {
         frozenset({"DistributedSampler", "ElasticSampler", "nested", "sized stream"}),
     ),
 }
-# One rank of each framework, or two where only those show anything new, is enough for the usual run.
-USUAL = {("plain loop", 2), ("torchdata", 1), ("lightning with torchdata", 1), ("accelerate", 2)}
+# The usual run has each framework once. The manual's recipes, which it runs too, add the Hugging Face Trainer.
+USUAL = {("plain loop", 1), ("torchdata", 1), ("lightning with torchdata", 1), ("accelerate", 2)}
 
 
 def run_all(framework, folder):
@@ -113,9 +113,7 @@ def draws_by_sample(ranks):
     }
 
 
-def draws_of_a_plain_loop(name, ranks, folder):
-    # The members of a mixture have their own seeds, and one rank has room for one member only.
-    name = "nested" if name == "MixedBatchDistributedSampler" and ranks > 1 else name
+def draws_of_a_plain_loop(name, folder):
     loader, steps = PIPELINES[name].build(Setting(0, folder)), []
     for epoch in range(EPOCHS):
         frameworks.set_epoch_by_hand(loader, epoch)
@@ -141,9 +139,8 @@ def faults_of(framework, name, workers, ranks, folder):
         yield from (message for message in messages if not (framework.advice and framework.advice in message))
         if stop is None:
             yield from faults_of_unbroken(PIPELINES[name], unbroken)
-            if PIPELINES[name].draws_belong_to_samples and draws_by_sample(unbroken) != draws_of_a_plain_loop(
-                name, len(ranks), folder
-            ):
+            comparable = PIPELINES[name].draws_belong_to_samples
+            if comparable and draws_by_sample(unbroken) != draws_of_a_plain_loop(name, folder):
                 yield "the draws are not those of a plain loop"
             continue
         before = frameworks.steps_before(stop, len(ranks))
