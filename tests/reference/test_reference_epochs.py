@@ -134,9 +134,8 @@ def twice(make):
         lambda: ChainDataset(twice(lambda: ref.SeededStream(NoisyStream(2)))),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*is being read again")
 def test_members_with_equal_seeds_are_reported(make, options):
-    with pytest.warns(UserWarning, match="members 0 and 1 of a .* both draw from seed=0") as caught:
+    with pytest.warns(UserWarning, match="members 0 and 1 of a .* both draw from seed=0|is being read again") as caught:
         list(DataLoader(make(), **options))
     assert sum("both draw" in str(warning.message) for warning in caught) == 1
 
