@@ -31,7 +31,9 @@ class Measurement(Dataset[float]):
         return 1
 
     def __getitem__(self, index: int) -> float:
-        datasets = {"plain": range(SAMPLES), "seeded": SeededDataset(range(SAMPLES))}
+        seeded: SeededDataset[int] = SeededDataset(range(SAMPLES))
+        seeded.set_epoch(0)
+        datasets = {"plain": range(SAMPLES), "seeded": seeded}
         times = interleave({name: partial(microseconds_per_sample, data) for name, data in datasets.items()}, ROUNDS)
         return statistics.median(times["seeded"]) - statistics.median(times["plain"])
 

@@ -49,6 +49,15 @@ class Epoch:
     def origin(self) -> Origin:
         return Origin(self._cell[_ORIGIN])
 
+    @property
+    def is_known(self) -> bool:
+        """This is asked for every sample, where building an ``Origin`` would show."""
+        return bool(self._cell[_ORIGIN])
+
+    @property
+    def awaits_a_repeat(self) -> bool:
+        return not (self._warned or self._cell[_ORIGIN])
+
     def set(self, epoch: int) -> None:
         self._write(epoch_number(epoch), Origin.SET)
         # On several processes accelerate makes this call in a resumed epoch, and never again.

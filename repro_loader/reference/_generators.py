@@ -91,7 +91,8 @@ class ThreadCheck:
         self._warned = False
 
     def __call__(self) -> None:
-        if self._warned or threading.get_ident() in (self._builder, threading.main_thread().ident):
+        thread = threading.get_ident()
+        if thread == self._builder or self._warned or thread == threading.main_thread().ident:
             return
         self._warned = True
         warnings.warn(

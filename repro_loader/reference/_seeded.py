@@ -13,7 +13,6 @@ from . import _frameworks
 from ._arguments import integer, is_map_style, mismatch, require_callable, require_iterable
 from ._batched_reads import may_pass_batches
 from ._consumed_state import has_state, lend_state
-from ._epoch import Origin
 from ._equal_seeds import SeededByPosition
 from ._generators import KeyPart, ThreadCheck, next_draws, preserved_outside_workers, seed_globals
 from ._ranks import HasRank
@@ -104,7 +103,7 @@ class SeededDataset(Wrapper, SeededByPosition, Dataset[T]):
         if not self._seeds_were_compared and get_worker_info() is None:
             self._compare_seeds(_frameworks.outermost_dataset())
         epoch = self._epoch_to_read()
-        if self._epoch.origin is Origin.UNKNOWN:
+        if self._epoch.awaits_a_repeat:
             self._watch_for_repeats(names)
         return epoch
 

@@ -51,9 +51,10 @@ class Wrapper:
         """Return the epoch, first passing it to this process's copy of what is wrapped if that is behind."""
         if get_worker_info() is None:
             self._epoch.follow_framework(_frameworks.current_epoch())
-        if self._epoch.get() != self._forwarded and self._epoch.origin is not Origin.UNKNOWN:
+        epoch = self._epoch.get()
+        if epoch != self._forwarded and self._epoch.is_known:
             self._forward()
-        return self._epoch.get()
+        return epoch
 
     def _forward(self) -> None:
         # Inner wrappers follow by themselves, and calling set_epoch would end that.
