@@ -89,6 +89,8 @@ class SeededDataset(Wrapper, SeededByPosition, Dataset[T]):
 
     def _parse(self, index: int | tuple[int, int]) -> tuple[int, tuple[int, int]]:
         """Return the index for the wrapped dataset, and the position and occurrence that name the sample."""
+        if type(index) is int and index >= 0:
+            return index, (index, 0)
         occurrence = 0
         if isinstance(index, tuple):
             if len(index) != 2:
