@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -30,4 +31,6 @@ def build(container: Callable[..., Any], workers: int, size: int) -> Iterable[An
 
 
 if __name__ == "__main__":
+    # A full collection after a fork copies the imported modules' objects, which would be counted as data.
+    gc.freeze()
     compare({"list": partial(build, list), "PackedList": partial(build, PackedList)}, 10**6, judged="PackedList")
