@@ -20,18 +20,8 @@ from typing import Any
 
 import pytest
 
-from repro_loader.facade import (
-    CannotRun,
-    Capture,
-    StandIns,
-    Watcher,
-    capture,
-    examine,
-    name_of,
-    obstacle,
-    origin,
-    plain,
-)
+from repro_loader import facade
+from repro_loader.facade import Capture, StandIns, Watcher, capture, name_of, origin, plain
 
 from . import settings, sharing
 from .marker import Choices, choices_for
@@ -154,7 +144,7 @@ class Discovery:
 
     def _check(self, item: pytest.Item, test: _Test, found: Capture) -> str:
         """Record the loader's result, and return the text of the failure if it has errors."""
-        if reason := obstacle(found) if test.passed else "its test did not pass":
+        if reason := facade.obstacle(found) if test.passed else "its test did not pass":
             self._config.stash[RECORDER].add(Result(plain(found.title), skipped=plain(reason)))
             return ""
         if hasattr(item.ihook, "pytest_timeout_cancel_timer"):  # pytest-timeout's limit is for the test, not for us
@@ -169,8 +159,8 @@ class Discovery:
     def _examine(self, item: pytest.Item, found: Capture, choices: Choices) -> Result:
         try:
             with sharing.turn_to_launch(self._config):
-                report = examine(found, choices.options, choices.own)
-        except CannotRun as error:
+                report = facade.examine(found, choices.options, choices.own)
+        except facade.CannotRun as error:
             return Result(found.title, skipped=plain(str(error)))
         except Exception as error:  # the test's fixtures are still in force, and may forbid sockets or processes
             return Result(found.title, skipped=plain(f"the check could not run ({type(error).__name__}: {error})"))

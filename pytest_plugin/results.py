@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
-from repro_loader import Finding, Report
 from repro_loader.facade import finding_lines, plain, replay_line, unmet_lines
+
+if TYPE_CHECKING:  # They import NumPy, which a suite must get to import in its own time.
+    from repro_loader import Finding, Report
 
 
 @dataclass

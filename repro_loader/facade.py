@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from repro_loader.discovery.stand_ins import StandIns
     from repro_loader.discovery.watching import Watcher
     from repro_loader.engine.job import name_of
-    from repro_loader.engine.runner import usable_cores
     from repro_loader.investigation.replaying import replay
     from repro_loader.probes.callsite import origin
     from repro_loader.report.destination import Destination
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
     from repro_loader.scenario.config import Target, find_config, read_config, read_targets
     from repro_loader.scenario.grid import scenarios_of
     from repro_loader.scenario.options import Options, flags
-    from repro_loader.scenario.platform import START_METHODS
+    from repro_loader.scenario.platform import START_METHODS, usable_cores
     from repro_loader.scenario.token import Replay, command_for
     from repro_loader.testing._runs import record_on_devices, run_on_ranks
     from repro_loader.testing._snapshot_file import Snapshot
@@ -38,33 +37,31 @@ __all__ = [
     "usable_cores", "wrapped",
 ]  # fmt: skip
 
-# The lightest come first, and those that import torch last.
-_HOMES = (
-    "wording",
-    "scenario.platform",
-    "scenario.options",
-    "scenario.config",
-    "scenario.grid",
-    "scenario.token",
-    "report.text",
-    "report.destination",
-    "probes.callsite",
-    "engine.job",
-    "engine.runner",
-    "investigation.replaying",
-    "discovery.watching",
-    "discovery.stand_ins",
-    "discovery.capture",
-    "discovery.examination",
-    "report.page.rendering",
-    "testing._snapshot_file",
-    "testing._snapshots",
-    "testing._runs",
-)
+_HOMES = {
+    "discovery.capture": "Capture capture",
+    "discovery.examination": "CannotRun examine obstacle",
+    "discovery.stand_ins": "StandIns",
+    "discovery.watching": "Watcher",
+    "engine.job": "name_of",
+    "investigation.replaying": "replay",
+    "probes.callsite": "origin",
+    "report.destination": "Destination",
+    "report.page.rendering": "Part body_of page_of_parts",
+    "report.text": "finding_lines is_unchecked plain replay_line unmet_lines wrapped",
+    "scenario.config": "Target find_config read_config read_targets",
+    "scenario.grid": "scenarios_of",
+    "scenario.options": "Options flags",
+    "scenario.platform": "START_METHODS usable_cores",
+    "scenario.token": "Replay command_for",
+    "testing._runs": "record_on_devices run_on_ranks",
+    "testing._snapshot_file": "Snapshot",
+    "testing._snapshots": "Recording",
+    "wording": "counted",
+}
 
 
 def __getattr__(name: str) -> Any:
-    for home in _HOMES if name in __all__ else ():
-        if value := vars(import_module(f"repro_loader.{home}")).get(name):
-            return value
+    for home, names in _HOMES.items():
+        if name in names.split():
+            return getattr(import_module(f"repro_loader.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

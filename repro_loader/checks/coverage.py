@@ -385,6 +385,9 @@ def _is_drawn(evidence: Evidence) -> bool:
         replaces = any(
             each.identity.is_exact and each.own_repeats and Balance(each, each).breach("auto") for each in whole
         )
+        # Ranks that overlap each other, and never themselves, leave out other samples each time with no subset drawn.
+        if whole and not whole[0].own_repeats and repeats_in(whole[0].names) >= len(whole[0].shares):
+            return replaces
         changes = [diff(whole[0].names, each.names) for each in whole[1:]]
         return replaces or any(max(each.surplus, len(each.lost)) >= whole[0].table.tail for each in changes)
 

@@ -38,7 +38,7 @@ _LIBRARY_STATE = Circumstance(
 
 _PREFETCHED = or_use("Save what training consumed, not what workers have prefetched.", "ElasticSampler")
 _READ_AHEAD = "The saved position is ahead of training. Save what is held in buffers too, or count what was yielded."
-_BEHIND = "The saved position is behind training. Count each batch before it is yielded, and keep it in the state."
+_BEHIND = or_use("Save the position within the epoch too, counting each batch before it is yielded.", "ElasticSampler")
 _WORKERS_STATE = "Workers advance their own copies, which the state does not see. Use torchdata's StatefulDataLoader."
 _SECOND_RESUME = "After a restore, go on counting from the restored position, so that the next state is right too."
 _OTHER_COUNTS = or_use(

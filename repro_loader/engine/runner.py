@@ -10,15 +10,13 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from typing import Any
 
-import psutil
-
 from repro_loader.engine import client
 from repro_loader.engine.job import Job
 from repro_loader.engine.messages import Abort, Ended, Part, Start
 from repro_loader.engine.ports import free_port
 from repro_loader.errors import HarnessError, UsageError
 from repro_loader.scenario.options import Options
-from repro_loader.scenario.platform import CAN_FORK, START_METHODS
+from repro_loader.scenario.platform import CAN_FORK, START_METHODS, usable_cores
 from repro_loader.scenario.profiles import USUAL_PROCESSES
 from repro_loader.scenario.scenario import OTHER_HASH_SEED, Scenario
 from repro_loader.trace.events import Failure, Finished, Hang, Imports, Library, SectionVisit, SideEffect
@@ -28,10 +26,6 @@ from repro_loader.trace.trace import Trace
 _WORTH_PRELOADING = 0.01  # seconds of importing in each rank
 
 _numbers = itertools.count()
-
-
-def usable_cores() -> int:
-    return (len(psutil.Process().cpu_affinity() or ()) if psutil.LINUX else os.cpu_count()) or 1
 
 
 # It is called with the number of runs done, the number known so far, and the latest scenario.

@@ -1,7 +1,8 @@
 """See whether reading data changes what is stored. For the `reread` experiment.
 
 A change counts if a second read with the same randomness differs, or if the same stored record changes again later. One
-that happens once and shows in no read, such as decoding on first use, is harmless.
+that happens once and shows in no read, such as decoding on first use, is harmless. So is scratch space, which is known
+by being written for one batch and again for the next.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from torch.utils.data import IterableDataset
 from repro_loader.probes.context import emit, emit_once, here
 from repro_loader.probes.generators import watch
 from repro_loader.probes.hooks import Probe
-from repro_loader.probes.store import Stock
+from repro_loader.probes.store import Stock, without_scratch
 from repro_loader.probes.torch_private import Fetcher
 from repro_loader.trace.digest import Description, describe
 from repro_loader.trace.events import Reread
@@ -22,6 +23,7 @@ from repro_loader.trace.events import Reread
 _MOST_FETCHES = 16  # that are read twice
 _MOST_SEARCHES = 4  # for what made two reads differ; taking stock is slow
 _FETCHES_READ_AGAIN = 2  # in later epochs
+_STEPS_TO_TELL_SCRATCH = 2
 _USUAL_SAMPLES = 8  # for data with no length
 
 
@@ -38,6 +40,14 @@ class _Store:
         self.changed_once: set[str] = set()
         self.fetched: list[Any] = []
         self.searches = 0
+        self._last_step = self.pristine
+        self._written: list[set[str]] = []  # for each of the first batches
+
+    def note_step(self) -> None:
+        """Note what the batch just made has written to."""
+        if here.epoch == 0 and len(self._written) < _STEPS_TO_TELL_SCRATCH:
+            before, self._last_step = self._last_step, self.take_stock()
+            self._written.append(set(before.differences(self._last_step)))
 
     def take_stock(self) -> Stock:
         return Stock.of(self._root, self._dataset, self._samples)
@@ -51,7 +61,12 @@ class _Store:
             if path in after.places and self.pristine.holds_data(path) and self.pristine.is_record(path)
         ]
         changed = [path for path in changed if not before.was_rebuilt(path, after)]
-        if path := next((path for path in changed if path in self.changed_once), None):
+        knows_scratch = len(self._written) == _STEPS_TO_TELL_SCRATCH
+        changed = without_scratch(changed, *self._written) if knows_scratch else changed
+        path = next((path for path in changed if path in self.changed_once), None)
+        if path and not knows_scratch:
+            emit_once(Reread(doubt=f"loading changes {path}, and one batch does not tell data from scratch space"))
+        elif path:
             emit_once(
                 Reread(path, first=self.pristine.places[path].shown, second=after.places[path].shown, of_store=True)
             )
@@ -89,6 +104,10 @@ class RereadProbe(Probe):
         # A stream is not read for our sake, since it may be slow or endless: its passes are compared instead.
         if isinstance(dataset, IterableDataset):
             self._streaming.append(store)
+
+    def batch_received(self, number: int) -> None:
+        for store in {*self._streaming, *(store for store in self._stores.values() if store.fetched)}:
+            store.note_step()
 
     def epoch_ends(self, truncated: bool) -> None:
         for store in self._streaming:

@@ -64,9 +64,12 @@ class Stock:
         place = self.places.get(path)
         return place is not None and not place.is_blank and (place.is_bulk or self.is_record(path))
 
+    def differences(self, later: Stock) -> list[str]:
+        return [path for path, place in self.places.items() if later.places.get(path, _GONE).digest != place.digest]
+
     def changes_to(self, later: Stock) -> list[str]:
         """Return the places that differ later. A value that only moved, as in a list shuffled in place, is the same."""
-        changed = [path for path, place in self.places.items() if later.places.get(path, _GONE).digest != place.digest]
+        changed = self.differences(later)
         before = Counter((_pattern(path), self.places[path].digest) for path in changed)
         after = Counter((_pattern(path), later.places.get(path, _GONE).digest) for path in changed)
         vanished = before - after
@@ -82,6 +85,12 @@ class Stock:
 
 
 _GONE = Place("", "(gone)", is_bulk=False, is_blank=True)
+
+
+def without_scratch(paths: list[str], one_batch: set[str], next_batch: set[str]) -> list[str]:
+    """Leave out each array or list in which two batches mostly wrote to the same places. A few differ by chance."""
+    both, either = (Counter(map(_pattern, each)) for each in (one_batch & next_batch, one_batch | next_batch))
+    return [path for path in paths if 2 * both[_pattern(path)] <= either[_pattern(path)]]
 
 
 def _pattern(path: str) -> str:

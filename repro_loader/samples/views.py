@@ -33,14 +33,17 @@ def views_of(baseline: Trace, others: Sequence[Trace]) -> list[View]:
         return [View.FETCHED, *rows]
     # Only a sampler's indices tell a subset or replacement from a fault, so they go first while they match the rows.
     if has_index and rows and all(each.count(View.ROWS) == each.count(View.FETCHED) for each in passes):
-        return [View.FETCHED, *rows, View.BATCHES] if _rows_follow_the_samples(passes) else [*rows, View.FETCHED]
+        return [View.FETCHED, *rows, View.BATCHES] if _follows_the_samples(passes, View.ROWS) else [*rows, View.FETCHED]
+    one_by_one = all(each.count(View.BATCHES) == each.count(View.FETCHED) for each in passes)
+    if has_index and one_by_one and _follows_the_samples(passes, View.BATCHES):
+        return [View.FETCHED, *rows, View.BATCHES]
     return [*rows, View.FETCHED, View.BATCHES]
 
 
-def _rows_follow_the_samples(passes: Sequence[Pass]) -> bool:
+def _follows_the_samples(passes: Sequence[Pass], view: View) -> bool:
     """Tell whether no row comes twice, as it would if a wrapper handed out one batch in place of another."""
     return all(
-        repeats_in(each.shares[View.ROWS].rows.contents()) <= repeats_in(each.shares[View.FETCHED].rows.contents())
+        repeats_in(each.shares[view].rows.contents()) <= repeats_in(each.shares[View.FETCHED].rows.contents())
         for each in passes
     )
 

@@ -117,7 +117,7 @@ def test_a_loader_that_is_restored_at_the_end_of_an_epoch_may_go_straight_on(the
     [
         (ALL[:4] + ALL[6:], {"workers": 2}, "prefetched"),
         (ALL[:4] + ALL[6:], {}, "held in buffers"),
-        (ALL[:4] + ALL[2:], {}, "behind training"),
+        (ALL[:4] + ALL[2:], {}, "position within the epoch"),
         (ALL[:4] + ALL[:3:-1], {}, "the epoch and the seed"),
         (ALL[:4] + ALL[2:], {"points": (Position(0, 1), Position(0, 2))}, "go on counting"),
     ],

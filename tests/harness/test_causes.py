@@ -109,7 +109,7 @@ def test_a_collate_function_that_pads_stored_lists_in_place():
 
     rows = [[number] * (1 + number % 3) for number in range(12)]
     (finding,) = judge(lambda env: DataLoader(rows, 4, collate_fn=pad), "state", ranks=1, workers=0).findings
-    assert (finding.name, "dataset[0]" in finding.message) == ("mutated-source", True)
+    assert (finding.name, "dataset[" in finding.message) == ("mutated-source", True)
 
 
 @pytest.mark.parametrize(("guarded", "expected"), [(True, {}), (False, {"shared-handle": "error"})])

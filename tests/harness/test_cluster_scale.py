@@ -52,7 +52,7 @@ def test_a_fault_that_needs_thousands_of_ranks():
 
     report = check(build, virtual_ranks="2048,4096")
     assert (found(report), report.findings[0].scenario.ranks) == ({"shard-overlap": "error"}, 4096)
-    assert report.findings[0].witness[0] == "sample 0 came from rank 0, rank 4000"
+    assert report.findings[0].witness[0] == "sample 0 came from rank 0 (batch 0), rank 4000 (batch 0)"
 
 
 def test_a_target_that_communicates_gets_real_ranks():

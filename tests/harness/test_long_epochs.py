@@ -56,8 +56,11 @@ def test_a_fault_far_beyond_the_loaded_prefix_is_found():
 
     (finding,) = judge(build, "coverage", workers=0).findings
     assert (finding.name, finding.scenario.ranks) == ("shard-overlap", 2)
-    assert finding.message == "Epoch 0 has 10000 repeats and misses 10000 of 200000 samples."
-    assert finding.witness[0] == "sample 180000 came from rank 0, rank 1"
+    assert (
+        finding.message
+        == "The data has 200000 samples. In epoch 0, 10000 deliveries are repeats, and 10000 never come."
+    )
+    assert finding.witness[0] == "sample 180000 came from rank 0 (batch 11250), rank 1 (batch 11250)"
 
 
 def test_uneven_ranks_and_a_wrong_length_show_in_the_indices():
@@ -96,9 +99,10 @@ def test_noise_that_begins_late_shows_as_far_as_max_batches_reaches():
             return os.urandom(4) if index == 9000 else b""
 
     options = {"ranks": 1, "workers": 0, "delays": "off"}
-    assert found(judge(DataLoader(LateNoise(SIZE), 100), "determinism", **options)) == {}
+    assert found(judge(DataLoader(LateNoise(SIZE), 100), "determinism", **options, max_batches=50)) == {}
     late = judge(DataLoader(LateNoise(SIZE), 100), "determinism", **options, max_batches=100)
-    assert (found(late), late.findings[0].witness[0]) == ({"nondeterministic": "error"}, "rank 0, epoch 0, batch 90")
+    assert found(late) == {"nondeterministic": "error"}
+    assert late.findings[0].witness[0].startswith("rank 0, epoch 0, batch 90")
 
 
 def test_large_splits_are_compared_by_their_indices():

@@ -67,10 +67,11 @@ def test_a_damaged_token_is_a_clear_error(damage):
         Replay.decode(damage(REPLAY.encode()))
 
 
-def test_the_marker_and_the_host_need_neither_torch_nor_numpy():
+def test_the_marker_needs_no_library_and_the_host_no_torch():
     code = (
         "import pickle, sys, repro_loader\n"
         "with pickle.loads(pickle.dumps(repro_loader.section('a'))): assert 'repro_loader.engine' not in sys.modules\n"
-        "import repro_loader.cli; print(sorted({'torch', 'numpy'} & set(sys.modules)))"
+        "assert 'numpy' not in sys.modules\n"
+        "import repro_loader.cli; print(sorted({'torch'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -102,6 +102,7 @@ HARMLESS = {
     "decoded on first use": (lambda: [str(n + 1) for n in range(SIZE)], decode_once),
     "a cache in one array": (lambda: np.full((SIZE, 2), np.nan), fill_lazily),
     "a scratch buffer": (lambda: np.ones(3), through_scratch),
+    "a scratch buffer as long as the data": (lambda: np.ones(4 * SIZE), through_scratch),
 }
 
 
@@ -144,6 +145,20 @@ def test_a_stream_may_count_and_shuffle_but_not_scale_in_place(scales, expected,
         return DataLoader(stream, 4) if in_a_loader else Plain(stream)
 
     assert found(judge(build, "state", **ALONE)) == expected
+
+
+def test_a_stream_may_fill_one_buffer_for_each_batch():
+    class Filling(IterableDataset):
+        buffer, epoch = np.ones((8, 2)), 0
+
+        def __iter__(self):
+            self.epoch += 1
+            for batch in range(4):
+                self.buffer[:] = np.arange(16).reshape(8, 2) + 16 * batch + 64 * self.epoch
+                yield self.buffer.copy()
+
+    report = judge(lambda env: DataLoader(Filling(), None), "state", **ALONE)
+    assert (found(report), check_named(report, "mutated-source").status) == ({}, "passed")
 
 
 def test_an_endless_stream_is_read_no_further_than_max_batches():

@@ -167,7 +167,7 @@ def test_scenarios_that_do_not_apply_are_notes():
         return sharded(Rows(), env, prefetch_factor=4)
 
     report = judge(build, "coverage", ranks="1,2,3", workers="0,1,2")
-    assert (found(report), check_named(report, "shard-overlap").status) == ({}, "passed")
+    assert (found(report), check_named(report, "shard-overlap").status) == ({}, "not-checked")
     assert all(words in " ".join(report.notes) for words in ("prefetch_factor", "pointless", "not on two ranks"))
 
 

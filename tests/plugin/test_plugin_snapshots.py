@@ -72,12 +72,12 @@ def test_stored_files(pytester, run):
     folder.mkdir(parents=True)
     (folder / "test_old.json").write_text(FORMAT_1, "utf-8-sig", newline="\r\n")
     (folder / "test_damaged.json").write_text(f"<<<<<<< HEAD\n{FORMAT_1}")
-    (folder / "test_future.json").write_text('{"format": 2}')
+    (folder / "test_future.json").write_text('{"format": 3}')
     before = contents(folder)
     result = run()
     result.assert_outcomes(passed=1, failed=2)
     assert "test_damaged.json cannot be read" in result.failure("test_damaged")
-    assert "has format 2, and this version reads format 1" in result.failure("test_future")
+    assert "has format 3, and this version reads" in result.failure("test_future")
     assert contents(folder) == before
 
 

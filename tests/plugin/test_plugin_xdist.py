@@ -4,12 +4,12 @@ import re
 import pytest
 
 COUNTING = """
-from pytest_repro_loader import examination
+from repro_loader.discovery import examination
 
-def counted(found, choices, examine=examination.examine):
+def counted(found, *choices, examine=examination.examine):
     with open("examined", "a") as file:
         file.write(found.title + "\\n")
-    return examine(found, choices)
+    return examine(found, *choices)
 
 examination.examine = counted
 """
