@@ -137,10 +137,16 @@ class Epoch:
         """Say who delivered a few of the samples, the earliest first."""
         earliest = self.names[among(self.names, repeated)][: _WITNESSES * _NAMED].tolist()
         return [
-            f"sample {self.label(name)} came from "
-            + listed(map(self.table.origin, np.flatnonzero(self.names == name)[:_COMPARED_FOR_COPIES].tolist()), 3)
+            f"sample {self.label(name)} came from {listed(map(self.table.origin, self._deliveries(name)), 3)}"
             for name in list(dict.fromkeys(earliest))[:_WITNESSES]
         ]
+
+    def _deliveries(self, name: int) -> list[int]:
+        """In an endless stream every reader repeats itself, which says nothing, so several readers count once each."""
+        rows = [own[self.names[own] == name] for own in self.table.by_reader().values()]
+        held = [each for each in rows if len(each)]
+        chosen = held[0] if len(held) == 1 else np.array([each[0] for each in held])
+        return [int(row) for row in chosen[:_COMPARED_FOR_COPIES]]
 
 
 @dataclass
@@ -291,6 +297,8 @@ def _fix_for_overlap(ours: Epoch) -> str:
     if ours.trace.is_distributed and (is_stream or not (ours.table.loaders or ours.trace.built.kind == "sampler")):
         advice = "Keep only this rank's share, and shuffle with the same seed on every rank before you split the data."
         return or_use(advice, "ShardedStream")
+    if ours.trace.is_distributed and not ours.table.complete and not any(each.declared for each in ours.table.passes):
+        return "Give the sampler the same seed on every rank, and have each rank keep its own share of that order."
     if ours.trace.is_distributed:
         return "Use a DistributedSampler, with the same seed and the same dataset on every rank."
     if is_stream and scenario.workers > 1:

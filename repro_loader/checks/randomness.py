@@ -88,7 +88,7 @@ def judge(evidence: Evidence) -> Statements:
     found = [(trace, use) for trace in runs for use in uses(evidence, trace, 0)]
     in_fetches = any(use.batch is not None for _, use in found)
     yield status("duplicate-randomness", in_fetches, "no fetch draws random numbers")
-    drawing = any(len(trace.epochs) > 1 for trace, use in found if use.batch is not None or not _is_trainers(use))
+    drawing = any(len(trace.epochs) > 1 for trace, use in found if _is_loadings(trace, use))
     several = any(len(trace.epochs) > 1 for trace in runs)
     yield status("repeated-epoch", drawing, "nothing draws random numbers" if several else "no run had a second epoch")
     in_rank = any(fetch.worker is None for _, fetch in evidence.events(Fetch)) or any(
@@ -109,6 +109,12 @@ def _adds_nothing(evidence: Evidence, trace: Trace) -> bool:
 def _is_trainers(use: Use) -> bool:
     """A global generator as the harness or torch seeded it."""
     return use.draw.generator.startswith("global") and " seeded at " not in use.draw.generator
+
+
+def _is_loadings(trace: Trace, use: Use) -> bool:
+    """Other draws may be the model's, or the one that a DataLoader makes for its workers' seeds."""
+    only_loads = trace.built.kind in ("iterable", "sampler") and not trace.of(Fetch)
+    return only_loads or use.batch is not None or not _is_trainers(use)
 
 
 def _describe(generator: str) -> tuple[str, str]:
@@ -199,11 +205,12 @@ def _repeats(evidence: Evidence, runs: list[Trace]) -> Statements:
             effect = Effect.ORDER
         if effect is Effect.ORDER and same_order:
             how = "makes the order ahead of its epoch" if keyed is None else "begins both epochs in the same state"
+            each_epoch = _SET_EPOCH if shuffled or trace.of(Fetch) else _SHUFFLE_ANEW
             yield dataclasses.replace(
                 fact,
                 message=f"Epoch {epoch} comes in the same shuffled order as epoch {epoch - 1}.",
                 witness=[f"{kind} {how}", *_first_samples(evidence, trace, epoch)],
-                fix=_READS_AHEAD if keyed is None else _SET_EPOCH,
+                fix=_READS_AHEAD if keyed is None else each_epoch,
                 suspects=ORDER,
             )
         elif effect is Effect.UNKNOWN and keyed is not None:

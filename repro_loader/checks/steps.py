@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from repro_loader.checks.check import ORDER, Check, Circumstance, Fact, FindingType, Statements, or_use, status
+from repro_loader.checks.check import ORDER, Check, Circumstance, Fact, FindingType, Statements, status
 from repro_loader.checks.compare import pass_difference
 from repro_loader.checks.coverage import SINGLE_GPU, ignores_ranks
 from repro_loader.checks.evidence import Evidence
@@ -95,8 +95,9 @@ CHECK = Check(
         FindingType(
             "uneven-ranks",
             meaning="Ranks get different numbers of batches, so one waits for ever in a training collective.",
-            fix=or_use(
-                "Pad or drop the last samples, so that all ranks get as many.", "DistributedSampler or ShardedStream"
+            fix=(
+                "For training, pad or drop the last samples, as repro_loader.reference.DistributedSampler and "
+                'ShardedStream do. For evaluation, pass coverage="exact".'
             ),
             suspects=ORDER,
             circumstances=(_EXACT_COVERAGE,),

@@ -83,6 +83,7 @@ class Runner:
     def run(self, scenarios: Iterable[Scenario]) -> list[Trace]:
         """Return a trace for each scenario, or fewer after a hang, which ends the work."""
         waiting = [scenario for scenario in scenarios if scenario.experiment not in self._hanging_experiments]
+        places = {scenario: number for number, scenario in enumerate(waiting)}
         traces: list[Trace] = []
         together = False
         while (waiting or self._running) and not self.hung:
@@ -111,7 +112,8 @@ class Runner:
             self._done += 1
             if self._progress:
                 self._progress(self._done, self._done + len(waiting) + len(self._running), trace.scenario)
-        return traces
+        # Which of two equal runs is the witness must not depend on which ended first.
+        return sorted(traces, key=lambda trace: places.get(trace.scenario, len(places)))
 
     def _has_room(self, scenario: Scenario) -> bool:
         processes = scenario.processes + sum(run.scenario.processes for run in self._running.values())

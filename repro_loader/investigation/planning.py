@@ -93,7 +93,5 @@ def around(scenario: Scenario, evidence: Evidence) -> Iterator[list[Scenario]]:
         yield [scenario]
     elif unbroken and can_resume(unbroken) and not unbroken.truncated:
         steps = min((each.read for each in unbroken.passes), default=0)
-        if steps:
-            yield [
-                scenario.but(resume=tuple(point._replace(batch=min(point.batch, steps)) for point in scenario.resume))
-            ]
+        points = tuple(point._replace(batch=min(point.batch, steps)) for point in scenario.resume)
+        yield [scenario.but(resume=points)] if steps else []

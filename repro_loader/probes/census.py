@@ -48,6 +48,12 @@ def _descriptors() -> list[str]:
     return [re.sub(r":\[\d+\]", "", target) for target in targets.elements()]  # Pipes and sockets have numbers.
 
 
+def _name_of(thread: threading.Thread) -> str:
+    """A thread's usual name has its target in it, but not its class."""
+    name = re.sub(r"[-_]\d+", "", thread.name)
+    return type(thread).__qualname__ if name == "Thread" else name
+
+
 def _holdings() -> dict[str, list[str]]:
     children = []
     for child in psutil.Process().children(recursive=True):
@@ -56,7 +62,7 @@ def _holdings() -> dict[str, list[str]]:
                 children.append(child.name())
     return {
         "descriptors": _descriptors(),
-        "threads": [re.sub(r"[-_]\d+", "", thread.name) for thread in threading.enumerate()],
+        "threads": [_name_of(thread) for thread in threading.enumerate()],
         "processes": children,
         "shared memory segments": ["SharedMemory" for _ in live_segments(here.folder)] if here.in_rank else [],
     }

@@ -150,3 +150,23 @@ def test_a_resume_is_tried_in_the_last_epoch():
 
     (finding,) = judge(lambda env: Phases(), "resume", ranks=1, workers=0, epochs=3).findings
     assert finding.message.startswith("Resumed after 3 batches of epoch 2")
+
+
+@pytest.mark.parametrize("reseeds", [False, True])
+def test_a_batchers_own_shuffle_is_checked_for_repeating(reseeds):
+    class Batcher:
+        def __iter__(self):
+            generator = torch.Generator().manual_seed(0) if reseeds else None
+            return iter(torch.randperm(48, generator=generator).split(8))
+
+    report = judge(lambda env: Batcher(), "randomness", ranks=1, workers=0)
+    assert check_named(report, "repeated-epoch").status == ("failed" if reseeds else "passed")
+    assert not any("set_epoch" in finding.fix for finding in report.findings)
+
+
+def test_the_witness_of_an_endless_overlap_names_both_ranks():
+    def build(env):
+        return DataLoader(range(48), 4, sampler=itertools.cycle(range(0, 48, env.world_size)))
+
+    (finding,) = judge(build, "coverage", ranks="1,2", workers=0).findings
+    assert finding.witness[0] == "sample 0 came from rank 0 (batch 0), rank 1 (batch 0)"
