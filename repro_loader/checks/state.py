@@ -4,16 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from repro_loader.checks.check import Check, Fact, FindingType, Statements, Unchecked, or_use, status
+from repro_loader.checks.check import Check, Circumstance, Fact, FindingType, Statements, Unchecked, or_use, status
 from repro_loader.checks.compare import side_by_side
 from repro_loader.checks.determinism import BY_COUNT, DIFFERENCES
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.shapes import Shapes
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.events import Batch, HandleUse, Overwritten, Reread
+from repro_loader.trace.trace import Trace
 
 _REREAD_BATCHES = 32
 _REREAD_EPOCHS = 3  # with draws that follow the epoch, a change may by chance be the same in two
+
+_NEVER_RECEIVED = Circumstance(
+    "warning",
+    condition="a wrapper changes the batches, and the loop receives no field of that name",
+    remark="The loop receives no field of that name, so this may be the loader's own bookkeeping.",
+)
 
 
 def plan(shapes: Shapes) -> Iterator[Scenario]:
@@ -44,7 +51,9 @@ def judge(evidence: Evidence) -> Statements:
         when = "before its batch is collated" if change.what == "sample" else "after it was delivered"
         heading = f"{f'field {change.field!r} of ' if change.field else ''}a {change.what} in {change.who}"
         witness = side_by_side(heading, [change.before, change.after], ["at first", "later"])
-        yield Fact("reused-buffer", f"A {change.what} is overwritten {when}.", [trace], witness)
+        circumstance = _NEVER_RECEIVED if _is_taken_out(trace, change) else None
+        message = f"A {change.what} is overwritten {when}."
+        yield Fact("reused-buffer", message, [trace], witness, circumstance=circumstance)
     yield status("reused-buffer", any(evidence.events(Batch)), "no batch was delivered")
 
     forked = [trace for trace in evidence.traces if (trace.workers or 0) > 1 and trace.start == "fork"]
@@ -52,6 +61,14 @@ def judge(evidence: Evidence) -> Statements:
         message = f"Workers all read through {use.path}, which was opened before they were forked."
         yield Fact("shared-handle", message, [trace], [f"{use.who} uses {use.description}, as inherited from its rank"])
     yield status("shared-handle", forked, "no run had several forked workers")
+
+
+def _is_taken_out(trace: Trace, change: Overwritten) -> bool:
+    """Tell whether a sample's named field is gone by the time a wrapper hands over the batch."""
+    names = [name for name in change.field.split(".") if name and not name.isdigit()]
+    received = {name for batch in trace.of(Batch) for path in batch.fields for name in path.split(".")}
+    is_wrapped = not all(each.direct for each in trace.passes)
+    return change.what == "sample" and is_wrapped and bool(names) and names[-1] not in received
 
 
 CHECK = Check(
@@ -71,6 +88,7 @@ CHECK = Check(
             "reused-buffer",
             meaning="A sample or a batch changes after it was handed over.",
             fix="Return a new array or a copy from each fetch, rather than one buffer filled again.",
+            circumstances=(_NEVER_RECEIVED,),
             folds=DIFFERENCES,
         ),
         FindingType(

@@ -28,6 +28,8 @@ ENDLESS = {"max_batches": 30}
 LEAKS = {"allow": "leak"}  # Each of its datasets leaves shared memory open.
 ONE_RANK = {"ranks": 1}
 NO_WORKERS = {"ranks": (1, 2), "workers": 0}
+# On one node, the first rank shuffles for all of them.
+ON_TWO_NODES = {"ranks": 2, "nodes": 2, "workers": 0, **LEAKS}
 
 # The library, the target, the checks that must have had something to look at and passed, and any options.
 RECOMMENDED = [
@@ -56,7 +58,7 @@ MISUSED = [
     ("torchdata", "position_counted_after_yield", "resume-mismatch", "repeats 1 sample", ONE_RANK),
     ("torchdata", "node_graph_shuffled_per_rank", "shard-overlap", "never come", NO_WORKERS),
     ("litdata", "shuffled_per_rank", "shard-overlap", "never come", NO_WORKERS),
-    ("streaming", "shuffled_per_rank", "shard-overlap", "never come", {**NO_WORKERS, **LEAKS}),
+    ("streaming", "shuffled_per_rank", "shard-overlap", "never come", ON_TWO_NODES),
     ("torch_geometric", "shuffled_per_rank", "shard-overlap", "never come", NO_WORKERS),
     ("lightning", "data_module_split_twice", "missing-samples", "24 of the 48", NO_WORKERS),
     ("datasets", "transform_with_own_generator", "duplicate-randomness", "Two workers", ONE_RANK),

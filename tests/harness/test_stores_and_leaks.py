@@ -200,3 +200,18 @@ def test_flock_on_an_inherited_descriptor_guards_nothing(lock, expected, tmp_pat
         return sharded(records, env)
 
     assert found(judge(build, "state", ranks=1, workers=2, start="fork")) == expected
+
+
+@pytest.mark.parametrize(("kept", "severity"), [("tally", "error"), ("number", "warning")])
+def test_an_overwritten_field_is_an_error_if_a_wrapper_passes_it_on(kept, severity):
+    def samples(*place):
+        tally = [0]
+        for number in range(24):
+            tally[0] += 1
+            yield {"number": number, "tally": tally}
+
+    class Unwrapping(DataLoader):
+        def __iter__(self):
+            return ({kept: batch[kept]} for batch in super().__iter__())
+
+    assert found(judge(lambda env: Unwrapping(Stream(samples), 4), "state", **ALONE)) == {"reused-buffer": severity}
