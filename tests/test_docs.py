@@ -50,7 +50,7 @@ def prints(line, output):
 
 
 RUNNABLE = [
-    page
+    pytest.param(page, marks=[pytest.mark.slow] * (page.name != "README.md"))
     for page in PAGES
     if page.stem not in ("findings", "pytest") and any(language == "python" for language, _ in blocks(page))
 ]

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 POSIX_ONLY = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "termios"}
 
@@ -34,6 +36,7 @@ def test_no_module_imports_a_posix_one_as_it_loads():
             assert not POSIX_ONLY & set(names), file
 
 
+@pytest.mark.slow
 def test_without_fork_everything_is_spawned_and_the_rest_is_not_checked(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import os\ndel os.fork\n")
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}

@@ -96,6 +96,8 @@ def check(library, target, options, folder):
     module = HERE / f"ecosystem_{library}.py"
     if library in STORED_IN_FILES:  # runs may overlap, so each writes a folder of its own
         options = {**options, "setup": lambda: runpy.run_path(str(module))["write"](Path(mkdtemp(dir=folder)))}
+    if library in SLOW_TO_IMPORT:  # Each spawned worker would import it again.
+        options = {**options, "start": "fork"}
     return repro_loader.check(f"{module}:{target}", profile="quick", delays="off", **options)
 
 

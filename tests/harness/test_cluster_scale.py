@@ -46,6 +46,7 @@ def test_virtual_and_real_ranks_agree(build, name):
     assert all(trace.scenario.virtual for trace in virtual.traces)
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_thousands_of_ranks():
     def build(env):
         return Listed(range(81_920)[env.rank % 4000 :: env.world_size])
@@ -96,6 +97,7 @@ with open(f"rank-{rank}.json", "w") as out:
 """
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_give_one_report(tmp_path):
     (tmp_path / "job.py").write_text(JOB)
     with socket.socket() as free:

@@ -90,6 +90,7 @@ def test_misuse_gives_status_2_and_one_line(project, capsys, arguments, message)
     assert message in line
 
 
+@pytest.mark.slow
 def test_the_demo_catches_all_four_bugs():
     demo = Path(__file__).parents[2] / "examples" / "demo" / "run_demo.py"
     output = subprocess.check_output([sys.executable, demo, "quick"], text=True)

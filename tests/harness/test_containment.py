@@ -79,6 +79,7 @@ def test_a_fault_is_contained(fault, place, tmp_path, monkeypatch):
     assert record(range(4), epochs=1).completed
 
 
+@pytest.mark.slow
 def test_a_full_temporary_folder_or_shared_memory_is_named(tmp_path, scratch):
     alone = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*alone, "mount", "-t", "tmpfs", "none", tmp_path]).returncode:

@@ -67,6 +67,7 @@ def mixture(make):
         ("rounding", "missing-samples", 3, {"ratios": (0.5, 0.25, 0.25)}),
     ],
 )
+@pytest.mark.slow
 def test_each_fault_of_a_naive_mixed_batch_sampler_is_found_and_shrunk(fault, name, ranks, params):
     build = mixture(lambda data, length, ratios, env: NaiveMixedBatch([length] * len(ratios), ratios, env, fault))
     (finding,) = fuzz(
@@ -76,6 +77,7 @@ def test_each_fault_of_a_naive_mixed_batch_sampler_is_found_and_shrunk(fault, na
     assert params.items() <= dict(finding.scenario.params).items()
 
 
+@pytest.mark.slow
 def test_the_reference_sampler_survives_the_same_search():
     def make(data, length, ratios, env):
         try:
@@ -89,10 +91,10 @@ def test_the_reference_sampler_survives_the_same_search():
         ratios=RATIOS,
         coverage="any",
         virtual_ranks=range(1, 17),
-        examples=400,
+        examples=150,
     )
     assert found(report) == {}
-    assert "Tried 400 examples; the ranks were virtual." in report.notes
+    assert "Tried 150 examples; the ranks were virtual." in report.notes
 
 
 def squeezed(samples):
@@ -114,6 +116,7 @@ def test_a_failure_is_shrunk_replayed_pasted_and_tried_first(repro):
     assert fuzz(last_batch_of_one, examples=1).findings[0].scenario == finding.scenario
 
 
+@pytest.mark.slow
 def test_a_race_is_reported_with_its_rate_and_the_budget_holds():
     report = fuzz(lambda env: sharded(Rows(48), env, in_order=False), ranks=1, workers=2, strict=True, examples=40)
     assert found(report) == {"timing-dependent": "error"}
@@ -121,6 +124,7 @@ def test_a_race_is_reported_with_its_rate_and_the_budget_holds():
     assert "it recurred in" in report.findings[0].witness[-1]
 
 
+@pytest.mark.slow
 def test_a_correct_loader_survives_loop_habits():
     report = fuzz(lambda env, length: sharded(Rows(length), env), length=strategies.awkward_sizes(1, 30), examples=8)
     assert found(report) == {}

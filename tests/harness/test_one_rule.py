@@ -106,7 +106,9 @@ def verdict(report):
     return set(found(report)), *(check_named(report, name).status for name in ("shard-overlap", "missing-samples"))
 
 
-@pytest.mark.parametrize("form", ["loader", "stream", "by hand", "wrapped"])
+@pytest.mark.parametrize(
+    "form", ["loader", "by hand", *(pytest.param(form, marks=pytest.mark.slow) for form in ("stream", "wrapped"))]
+)
 @pytest.mark.parametrize("fault", FAULTS)
 @settings(derandomize=True, deadline=None, max_examples=2, phases=[Phase.generate], database=None)
 @given(data=st.data())

@@ -65,6 +65,7 @@ def test_a_correct_script_passes_and_each_loader_is_checked(run):
 
 
 @pytest.mark.parametrize(("forgotten", "name"), [("set_epoch", "repeated-epoch"), ("set_device", "wrong-pin-device")])
+@pytest.mark.slow
 def test_a_forgotten_call_shows_and_replays(run, forgotten, name):
     status, report = run("--forget", forgotten)
     (finding,) = report["findings"]

@@ -25,6 +25,7 @@ def one_lock():
     return multiprocessing.Lock()
 
 
+@pytest.mark.slow
 def test_four_ranks_of_three_spawned_workers_take_turns():
     def build(env):
         return sharded(Guarded(env.shared, 12), env, batch_size=1)

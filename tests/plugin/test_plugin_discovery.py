@@ -1,6 +1,8 @@
 import re
 import shlex
 
+import pytest
+
 QUICK = ("--repro-loader", "--repro-loader-profile=quick")
 
 
@@ -22,6 +24,7 @@ def test_suite_that_never_mentions_the_plugin(suite, run):
     assert "only one start method ran" not in result.summary
 
 
+@pytest.mark.slow
 def test_failure_can_be_rerun(suite, run):
     suite("existing")
     first = run(*QUICK, "-x")
@@ -34,6 +37,7 @@ def test_failure_can_be_rerun(suite, run):
     again.stdout.fnmatch_lines(["test_existing.py * 9 * 1 * 89%"])  # all but the other test's line
 
 
+@pytest.mark.slow
 def test_corners(pytester, suite, run):
     file = suite("corners")
     result = run(*QUICK, "--repro-loader-delays=off", "-v")
@@ -65,6 +69,7 @@ def test_corners(pytester, suite, run):
     assert "only the first 4 different loaders" in result.summary
 
 
+@pytest.mark.slow
 def test_marker(suite, run):
     suite("marked")
     result = run(*QUICK, "--repro-loader-ranks=1,2", "--strict-markers", "-W", "error::pytest.PytestWarning")

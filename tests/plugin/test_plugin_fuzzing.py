@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 SUITE = """
 from torch.utils.data import Sampler
 
@@ -28,6 +30,7 @@ def test_other():
 """
 
 
+@pytest.mark.slow
 def test_the_fuzz_flag_finds_what_the_matrix_misses_and_tokens_replay(pytester, run):
     pytester.makepyfile(SUITE)
     fuzzed = run("--repro-loader-fuzz", "--repro-loader-workers=0")

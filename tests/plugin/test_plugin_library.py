@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples" / "pytest"
 
 
+@pytest.mark.slow
 def test_examples_pass(pytester, monkeypatch, run):
     shutil.copytree(EXAMPLES, pytester.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*cache*"))
     monkeypatch.setenv("CI", "true")

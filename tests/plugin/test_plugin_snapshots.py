@@ -31,6 +31,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_life_of_a_snapshot(pytester, monkeypatch, suite, run):
     suite("stored")
     folder = pytester.path / "__repro_snapshots__" / "test_stored"

@@ -15,6 +15,7 @@ examination.examine = counted
 """
 
 
+@pytest.mark.slow
 def test_workers_give_the_result_of_a_serial_run(pytester, suite, run):
     suite("existing")
     suite("spread")
@@ -37,6 +38,7 @@ def test_workers_give_the_result_of_a_serial_run(pytester, suite, run):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to limit a process to one core")
+@pytest.mark.slow
 def test_workers_take_turns_when_they_outnumber_the_cores(suite, run):
     suite("throttled")
     run("-n", "2", "--dist=each").assert_outcomes(passed=2)

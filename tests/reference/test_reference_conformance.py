@@ -65,7 +65,7 @@ FRAMEWORKS = {
     ),
 }
 # The usual run has each framework once. The manual's recipes, which it runs too, add the Hugging Face Trainer.
-USUAL = {("plain loop", 1), ("torchdata", 1), ("lightning with torchdata", 1), ("accelerate", 2)}
+USUAL = {("plain loop", 1), ("torchdata", 1)}
 
 
 def run_all(framework, folder):

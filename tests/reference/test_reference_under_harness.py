@@ -9,17 +9,20 @@ from repro_loader import check
 
 PROFILE = os.environ.get("REFERENCE_PROFILE", "quick")
 VARIANTS = ("_persistent", "_then_sharded", "_round_robin", "_drop", "_exact")
-CASES = [pytest.param(each, marks=[pytest.mark.slow] * each.__name__.endswith(VARIANTS)) for each in TARGETS]
 
 
-@pytest.mark.parametrize("target", CASES, ids=lambda target: target.__name__)
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.__name__)
+@pytest.mark.slow
 def test_a_piece_passes(target):
-    report = check(target, profile=PROFILE, strict=True, **TARGETS[target])
+    # Spawning is most of the cost, and a variant is pickled as its plain twin is.
+    start = {"start": "fork"} if PROFILE == "quick" and target.__name__.endswith(VARIANTS) else {}
+    report = check(target, profile=PROFILE, strict=True, **{**start, **TARGETS[target]})
     report.raise_for_errors()
     assert "passed" in {each.status for each in report.checks if each.name == "nondeterministic"}
 
 
 @pytest.mark.parametrize("target", BROKEN, ids=lambda target: target.__name__)
+@pytest.mark.slow
 def test_a_broken_twin_is_caught(target):
     options, name = BROKEN[target]
     assert name in {finding.name for finding in check(target, profile=PROFILE, **options).findings}
