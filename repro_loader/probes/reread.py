@@ -154,9 +154,10 @@ def _read_twice(store: _Store, fetcher: Fetcher, indices: Any) -> None:
     before = store.take_stock()
     _read(fetcher, indices)
     after = store.take_stock()
-    changes = [*before.changes_to(after), *store.pristine.changes_to(after)]
+    by_this_read = before.changes_to(after)
+    changes = [*by_this_read, *store.pristine.changes_to(after)]
     # An array in a cache that was filled by the first read is stored data too.
-    cached = [path for path in before.changes_to(after) if path not in store.pristine.places and "[" in path]
+    cached = [path for path in by_this_read if path not in store.pristine.places and "[" in path]
     data = [*filter(store.pristine.holds_data, changes), *(path for path in cached if before.places[path].is_bulk)]
     old, new = pair
     field = next((path for path in new.fields if old.fields.get(path) != new.fields[path]), "")

@@ -10,11 +10,11 @@ import enum
 import multiprocessing
 import os
 import warnings
-import weakref
 from typing import Any
 
 from . import _frameworks
 from ._arguments import epoch_number
+from ._forking import prepared_before_each_fork
 from ._shared_bytes import SharedBytes
 
 _NUMBER, _ORIGIN, _REPEATED = range(3)
@@ -159,13 +159,4 @@ class SharedEpoch(Epoch):
         self._use(self._memory, owner=None)
 
 
-_instances: weakref.WeakSet[SharedEpoch] = weakref.WeakSet()
-
-
-def _before_fork() -> None:
-    for instance in list(_instances):
-        instance._before_starting_a_child()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+_instances = prepared_before_each_fork(SharedEpoch._before_starting_a_child)

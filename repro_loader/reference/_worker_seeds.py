@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from torch.utils.data import get_worker_info
 from . import _frameworks
 from ._arguments import epoch_number, integer
 from ._epoch import Epoch
+from ._forking import prepared_before_each_fork
 from ._generators import mix, seed_globals
 from ._ranks import Rank, resolve_rank
 
@@ -84,16 +83,7 @@ class WorkerSeeder:
         _seeders.add(self)
 
 
-_seeders: weakref.WeakSet[WorkerSeeder] = weakref.WeakSet()
-
-
-def _before_fork() -> None:
-    for seeder in list(_seeders):
-        seeder.before_a_worker_starts()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+_seeders = prepared_before_each_fork(WorkerSeeder.before_a_worker_starts)
 
 
 class ReseedingBatches:
