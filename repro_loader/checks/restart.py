@@ -1,7 +1,8 @@
 """A script that is stopped after a checkpoint and started again must go on as it did after that checkpoint.
 
 This takes the place of `resume` for a script. Which file is the checkpoint is the script's own business, so it may go
-on from any point at which it had saved something. Batches that it reads and skips on the way there do not count.
+on from its latest save, or from that of any file that it loads. Batches that it reads and skips on the way there do not
+count.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.failures import is_about_devices
 from repro_loader.checks.shapes import Shapes
 from repro_loader.scenario.scenario import Position, Scenario
-from repro_loader.trace.events import Failure, Restarted, Saved, Step
+from repro_loader.trace.events import Failure, Loaded, Restarted, Saved, Step
 from repro_loader.trace.trace import Trace
 from repro_loader.wording import counted
 
@@ -44,7 +45,7 @@ class _Segment:
 
     @classmethod
     def of(cls, evidence: Evidence, trace: Trace, rank: int, *, restarted: bool = False) -> _Segment:
-        start = min((each.time for each in trace.of(Restarted)), default=float("inf"))
+        start = _restart_time(trace)
         steps = [step for step in trace.of(Step) if step.rank == rank and (step.time > start) == restarted]
         segment = cls([], [], [], [], [step for step in steps if step.backward] or steps)
         for each in (passes[rank] for passes in trace.epochs):
@@ -69,10 +70,21 @@ class _Segment:
         return steps if 0 <= delivered - steps <= self.idle_batches else delivered
 
 
-def _checkpoints(evidence: Evidence, trace: Trace) -> list[int]:
-    """Return after how many batches the script saved, before any restart."""
-    restart = min((each.time for each in trace.of(Restarted)), default=float("inf"))
-    saves = [save for save in trace.of(Saved) if save.time < restart]
+def _restart_time(trace: Trace) -> float:
+    return min((each.time for each in trace.of(Restarted)), default=float("inf"))
+
+
+def _saves_to_go_on_from(restarted: Trace) -> list[Saved]:
+    """A save that was overwritten is gone. If the script is not seen to load any of the rest, each may be its own."""
+    restart = _restart_time(restarted)
+    saves = [save for save in restarted.of(Saved) if save.time < restart]
+    kept = list({save.file: save for save in saves}.values())
+    loaded = {each.file for each in restarted.of(Loaded) if each.time > restart}
+    return ([save for save in kept if save.file in loaded] or kept) + saves[-1:]
+
+
+def _points(evidence: Evidence, trace: Trace, saves: list[Saved]) -> list[int]:
+    """Return after how many batches the script made these saves."""
     segments = {rank: _Segment.of(evidence, trace, rank) for rank in {save.rank for save in saves}}
     return sorted({segments[save.rank].trained_by(save.time) for save in saves} - {0})
 
@@ -105,13 +117,15 @@ def judge(evidence: Evidence) -> Statements:
 def _stops(evidence: Evidence, unbroken: Trace) -> list[int]:
     """Stop after the first checkpoint, and after the first in a later epoch, which also has the epoch to restore."""
     epochs = _Segment.of(evidence, unbroken, 0).epochs
-    usable = [point for point in _checkpoints(evidence, unbroken) if point + _STEPS_AFTER < len(epochs)]
+    points = _points(evidence, unbroken, unbroken.of(Saved))
+    usable = [point for point in points if point + _STEPS_AFTER < len(epochs)]
     later = [point for point in usable if epochs[point] > epochs[usable[0]]]
     return [point + _STEPS_AFTER for point in (*usable[:1], *later[:1])]
 
 
 def _compare(evidence: Evidence, unbroken: Trace, restarted: Trace) -> Statement:
-    runs, points = [restarted, unbroken, *evidence.plain[:1]], _checkpoints(evidence, restarted)
+    runs = [restarted, unbroken, *evidence.plain[:1]]
+    points = _points(evidence, restarted, _saves_to_go_on_from(restarted))
     if not restarted.completed:
         failure = next(iter(restarted.of(Failure)), None)
         if not failure or not restarted.of(Restarted) or failure.kind == "skip" or is_about_devices(failure):

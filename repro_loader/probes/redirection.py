@@ -20,11 +20,11 @@ from repro_loader.probes.patching import Patches
 from repro_loader.probes.shadow import IN_PLACE, Shadow, real_thing
 from repro_loader.probes.torch_private import ZIP_WRITER
 from repro_loader.scenario.env import Skip
-from repro_loader.trace.events import Saved
+from repro_loader.trace.events import Loaded, Saved
 
-# What a call does with a path. It reads it, reads a link itself, makes or removes the name, changes or replaces the
-# contents, or saves a checkpoint.
-READ, LINK, NAME, CHANGE, REPLACE, SAVE = "read", "link", "name", "change", "replace", "save"
+# What a call does with a path. It looks at it, loads its contents, reads a link itself, makes or removes the name,
+# changes or replaces the contents, or saves a checkpoint.
+READ, LOAD, LINK, NAME, CHANGE, REPLACE, SAVE = "read", "load", "link", "name", "change", "replace", "save"
 
 _CHECKPOINT = re.compile(r"ckpt|checkpoint|snapshot|state|resume|\.(pth?|pkl|pickle|safetensors|distcp)$", re.I)
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
@@ -41,10 +41,10 @@ _OF_OS: dict[str, list[tuple[str, str]]] = {
 # These hand a path to compiled code.
 _OF_LIBRARIES: dict[tuple[str, str], list[tuple[str, str | None]]] = {
     ("torch.serialization", ZIP_WRITER): [("name_or_buffer", SAVE)],
-    ("torch", "load"): [("f", READ)],
+    ("torch", "load"): [("f", LOAD)],
     ("safetensors.torch", "serialize_file"): [("", None), ("filename", SAVE)],
     ("safetensors.numpy", "serialize_file"): [("", None), ("filename", SAVE)],
-    ("safetensors.torch", "safe_open"): [("filename", READ)],
+    ("safetensors.torch", "safe_open"): [("filename", LOAD)],
     ("pyarrow", "memory_map"): [("path", READ)],
     ("pyarrow", "input_stream"): [("source", READ)],
     ("cv2", "imwrite"): [("filename", REPLACE)],
@@ -59,7 +59,7 @@ _thread = threading.local()
 def _use_of_mode(mode: str) -> str:
     if "w" in mode:
         return REPLACE
-    return CHANGE if set(mode) & set("ax+") else READ
+    return CHANGE if set(mode) & set("ax+") else LOAD
 
 
 def _use_of_flags(flags: int) -> str:
@@ -76,6 +76,13 @@ def _path_of_descriptor(descriptor: int) -> str:
 
         return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
     return os.readlink(f"/proc/self/fd/{descriptor}")
+
+
+def _note_checkpoint(place: str, use: str) -> None:
+    if use == SAVE or (use == REPLACE and _CHECKPOINT.search(os.path.basename(place))):
+        emit(Saved(os.path.realpath(place)))
+    elif use == LOAD and not here.iterating:
+        emit(Loaded(os.path.realpath(place)))
 
 
 class _Entry:
@@ -140,14 +147,13 @@ class _Redirector:
             if not self._shadow.covers(logical):
                 return path
             place = self._prepare(logical, use)
-        is_checkpoint = use == SAVE or (use == REPLACE and _CHECKPOINT.search(os.path.basename(logical)))
-        if is_checkpoint and here.scenario.experiment == "restart":
-            emit(Saved())
+            if here.scenario.experiment == "restart":
+                _note_checkpoint(place, use)
         return os.fsencode(place) if isinstance(os.fspath(path), bytes) else place
 
     def _prepare(self, logical: str, use: str) -> str:
         place = self._shadow.root + logical
-        if use in (READ, LINK):
+        if use in (READ, LOAD, LINK):
             if not os.path.lexists(place):
                 with self._alone():  # Another process may be exchanging a link above it for a folder.
                     pass

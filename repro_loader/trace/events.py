@@ -197,6 +197,15 @@ class StartsRanks(Event):
 class Saved(Event):
     """The script began to write something that looks like a checkpoint."""
 
+    file: str
+
+
+@dataclass
+class Loaded(Event):
+    """The script opened a file to read it, before it got to any data."""
+
+    file: str
+
 
 @dataclass
 class Restarted(Event):

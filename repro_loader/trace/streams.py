@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from repro_loader.trace.events import (
     Listed,
     PassInherits,
     PassOf,
+    Restarted,
     Step,
 )
 from repro_loader.trace.trace import Trace
@@ -58,12 +60,23 @@ class Streams:
             passes = [each for each in passes if each.stream != MODEL_INPUTS]
         found: dict[Stream, list[Event]] = defaultdict(list)
         epochs: Counter[tuple[Stream, int]] = Counter()
+        restart = min((event.time for event in trace.of(Restarted)), default=math.inf)
         for each in passes:
-            stream = self._recognise(each, {other.stream for other in passes if other.pid == each.pid}, trained)
+            keys_of_rank = {other.stream for other in passes if other.pid == each.pid}
+            stream = self._resumed_by(each) if each.time > restart and each.stream in trained else None
+            stream = stream or self._recognise(each, keys_of_rank, trained)
             stream.sampler_site = stream.sampler_site or each.sampler_site
             found[stream] += _numbered(events[each.pass_id], epochs[stream, each.rank])
             epochs[stream, each.rank] += 1
         return {stream: _trace_of(stream, own, trace) for stream, own in found.items()}
+
+    def _resumed_by(self, each: PassOf) -> Stream | None:
+        """A script may build or read the epoch that it restarts in on lines that no unbroken run has reached."""
+        if any(each.stream in stream.keys for stream in self.known):
+            return None
+        training = [stream for stream in self.known if stream.role == TRAIN]
+        candidates = [stream for stream in training if stream.first.loader == each.loader] or training
+        return candidates[0] if len(candidates) == 1 else None
 
     def _recognise(self, each: PassOf, keys_of_rank: set[str], trained: set[str]) -> Stream:
         if known := next((stream for stream in self.known if each.stream in stream.keys), None):

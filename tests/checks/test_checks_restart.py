@@ -1,6 +1,6 @@
 """A script that is restarted must go on as it did after its checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 from simulator import Outcome, Pipeline, run, trace
@@ -16,10 +16,11 @@ UNBROKEN = run(experiment="restart")
 
 @dataclass
 class Script:
-    """It has twelve batches of two samples, and saves after the fourth."""
+    """It has twelve batches of two samples, and by default saves after the fourth."""
 
     after: object = range(4, 12)  # the batches that come after the restart, or the failure that does
-    saves: bool = True
+    saves: dict = field(default_factory=lambda: {4: "last.pt"})  # by the number of batches before
+    loads: tuple = ()
     noise: tuple = ("", "")  # what augments the restarted run, before and after the stop
 
     def run(self, scenario):
@@ -27,7 +28,7 @@ class Script:
             return trace(self._leg(0, range(12), ""), scenario)
         before = self._leg(0, range(scenario.resume[0].batch), self.noise[0])
         after = [self.after] if isinstance(self.after, events.Failure) else self._leg(1, self.after, self.noise[1])
-        return trace([*before, events.Restarted(), *after], scenario)
+        return trace([*before, events.Restarted(), *map(events.Loaded, self.loads), *after], scenario)
 
     def _leg(self, epoch, batches, noise):
         values = [2 * batch + place for batch in batches for place in (0, 1)]
@@ -37,7 +38,9 @@ class Script:
             happened.append(event)
             if isinstance(event, events.Batch):
                 count += 1
-                happened += [events.Step(True), *[events.Saved()] * (self.saves and count == 4 and not epoch)]
+                happened.append(events.Step(True))
+                if count in self.saves and not epoch:
+                    happened.append(events.Saved(self.saves[count]))
         return happened
 
 
@@ -69,6 +72,22 @@ def test_anything_else_is_named(after, words):
     restarted(Script(after)).only(NAME, words)
 
 
+@pytest.mark.parametrize(
+    ("second_file", "loads", "may_go_back"),
+    [
+        ("first.pt", (), False),
+        ("first.pt", ("first.pt",), False),
+        ("second.pt", ("second.pt",), False),
+        ("second.pt", ("first.pt",), True),
+        ("second.pt", ("a file that was renamed",), True),
+    ],
+)
+def test_an_earlier_checkpoint_counts_only_if_the_script_may_have_loaded_it(second_file, loads, may_go_back):
+    saves = {4: "first.pt", 5: second_file}
+    assert restarted(Script(range(5, 12), saves, loads)).passed(NAME)
+    assert restarted(Script(range(4, 12), saves, loads)).found == ({} if may_go_back else {NAME: "error"})
+
+
 def test_other_augmentation_alone_is_a_warning():
     restarted(Script(noise=("", "other"))).only(NAME, "other random augmentation", "warning")
 
@@ -79,7 +98,7 @@ def test_other_augmentation_alone_is_a_warning():
         (Script(), {"scenarios": (), "restart_args": None}, "--restart-args was not given"),
         (Script(), {"scenarios": ()}, "the unbroken run did not end"),
         (Script(), {"follows_up": False}, "it was not restarted"),
-        (Script(saves=False), {}, "have it save more often"),
+        (Script(saves={}), {}, "have it save more often"),
         (Script(noise=("other", "")), {}, "differ even before the restart"),
         (Script(events.Failure("build", "no", kind="skip")), {}, "the restarted run did not end"),
     ],

@@ -73,6 +73,39 @@ def test_other_augmentation_is_a_warning():
     assert (result.status, result.found["resume-mismatch"]["severity"]) == (0, "warning")
 
 
+BY_EPOCH_AND_STEP = """
+    import glob
+    model, forgets = torch.nn.Linear(1, 1), "forgets" in sys.argv
+    saved = torch.load(max(glob.glob("step-*.pt"), key=os.path.getmtime)) if "--resume" in sys.argv else (0, 0)
+
+    def train(epoch, loader, done):
+        for step, batch in enumerate(loader, done + 1):
+            model(batch).sum().backward()
+            if step == 3:
+                torch.save((epoch, step), f"step-{epoch}-{step}.pt")
+
+    for epoch in range(saved[0], 3):
+        generator = torch.Generator().manual_seed(epoch - saved[0] if forgets else epoch)
+        done = saved[1] if epoch == saved[0] else 0
+        loader = DataLoader(POINTS, batch_sampler=torch.randperm(48, generator=generator).view(6, 8)[done:].tolist())
+        if done:
+            train(epoch, loader, done)
+        else:
+            train(epoch, loader, 0)
+"""
+
+
+def test_the_epoch_of_a_restart_may_be_read_on_another_line():
+    result = check_script(BY_EPOCH_AND_STEP, "--restart-args=--resume", "--ranks=1")
+    assert result.is_clean("resume-mismatch")
+    assert "Loader 2" not in result.notes
+
+
+def test_going_on_as_after_an_earlier_checkpoint_is_a_mismatch():
+    finding = check_script(BY_EPOCH_AND_STEP, "--restart-args=--resume forgets", "--ranks=1").only("resume-mismatch")
+    assert "after 9 batches, rank 0 goes on with batch 3" in finding["message"]
+
+
 def test_a_script_that_never_saves_is_not_checked():
     result = check_script("for epoch in range(3):\n    sum(DataLoader(POINTS, 4))", "--restart-args=", "--ranks=1")
     assert "have it save more often" in result.reasons["resume-mismatch"]
