@@ -4,6 +4,7 @@ The baseline shows what the data is, and in which way the pipeline goes through 
 
 - In whole passes. Each run's epoch is then held against the baseline's, and the policy is an allowance on their diff.
 - By drawing, with replacement or another subset each time. Any samples may then come, but readers must not be copies.
+- In whole passes with many repeats, as where each bucket is padded. Any repeats may then come, but every sample is due.
 - Without end, or beyond what was read. Only the first pass, or what was read of it, can then be judged.
 """
 
@@ -67,6 +68,11 @@ FEW_IN_COMMON = Circumstance(
 
 _UNREAD = "only a prefix of each epoch was read; raise max_batches= to read it all"
 _DRAWN = 'the samples are drawn at random, so none is due; coverage="any" accepts that'
+_OTHER_SAMPLES = "with more ranks or workers come other samples than in the smallest scenario"
+_JUDGED_AS_ANY = "The smallest scenario repeats samples or takes a subset, so coverage was judged as `any`."
+_OVERSAMPLED = (
+    "The smallest scenario delivers every sample and repeats some, so repeats were allowed and gaps were not."
+)
 _EPOCHS_TO_RULE_OUT_CHANCE = 6
 _COMPARED_FOR_COPIES = 64  # samples at the start of each reader's share
 _MOST_PASSES = 8  # that are looked at to tell a cycle from replacement
@@ -249,7 +255,7 @@ def judge(evidence: Evidence) -> Statements:
     if is_by_rows:
         yield Note(f"Samples are told apart by {identity}.")
         if evidence.options.coverage == "auto" and _is_drawn(evidence) and not baseline_epoch(evidence, 0).pass_length:
-            yield Note("The smallest scenario repeats samples or takes a subset, so coverage was judged as `any`.")
+            yield Note(_OVERSAMPLED if _is_oversampled(evidence) else _JUDGED_AS_ANY)
         yield from evidence.in_each(runs, lambda trace: _judge_run(evidence, trace))
     has_one_rank_count = len({trace.layout.data_ranks for trace in runs}) == 1
     if baseline.is_distributed and has_one_rank_count and not (declared or baseline_epoch(evidence, 0).dataset_size):
@@ -327,7 +333,12 @@ def _judge_epochs(evidence: Evidence, trace: Trace) -> Statements:
         return
     for observed in epochs:
         balance = Balance(baseline_epoch(evidence, observed.number), observed)
-        yield from _judge_draws(balance, policy) if is_drawn else _judge_pass(balance, policy)
+        if not is_drawn:
+            yield from _judge_pass(balance, policy)
+        elif policy == "auto" and _is_oversampled(evidence) and observed.table.complete:
+            yield from _judge_oversampled_pass(balance)
+        else:
+            yield from _judge_draws(balance, policy)
 
 
 def _fact(name: str, message: str, expected: Epoch, observed: Epoch, witness: list[str]) -> Fact:
@@ -407,7 +418,7 @@ def _judge_pass(balance: Balance, policy: str) -> Statements:
     elif not observed.table.complete:
         yield from (Unchecked(name, _UNREAD) for name in NAMES)
     elif len(balance.diff.lost) >= balance.tail:
-        yield Unchecked(MISSING, "with more ranks or workers come other samples than in the smallest scenario")
+        yield Unchecked(MISSING, _OTHER_SAMPLES)
     elif policy in ("exact", "padded") and expected.table.drop_last and not expected.dataset_size:
         yield Unchecked(MISSING, "what drop_last takes from the smallest scenario too cannot be seen")
     elif policy == "auto" and (balance.repeats or missing):
@@ -479,6 +490,40 @@ def _is_drawn(evidence: Evidence) -> bool:
     return evidence.remember(("drawn", evidence.identity, evidence.baseline), compute)
 
 
+def _is_oversampled(evidence: Evidence) -> bool:
+    """Tell whether every epoch of the baseline has the same samples, in too few deliveries for that to be luck."""
+
+    def compute() -> bool:
+        epochs = [baseline_epoch(evidence, number) for number in range(len(evidence.baseline.epochs))]
+        samples = distinct(epochs[0].names)
+        if not epochs[0].identity.reliable or not epochs[0].own_repeats:
+            return False
+        if not all(each.table.complete and np.array_equal(distinct(each.names), samples) for each in epochs):
+            return False
+        # Unless the dataset has just so many, the first epoch only says which samples there are.
+        tests = epochs if epochs[0].dataset_size == len(samples) else epochs[1:]
+        return chance.is_too_rare(sum(chance.log_chance_of_no_gap(len(each.names), len(samples)) for each in tests))
+
+    return evidence.remember(("oversampled", evidence.identity, evidence.baseline), compute)
+
+
+def _judge_oversampled_pass(balance: Balance) -> Statements:
+    expected, observed = balance.expected, balance.observed
+    due, delivered = distinct(expected.names), distinct(observed.names)
+    lost = diff(due, delivered).lost
+    # A sample that the baseline lacks makes up for one that is lost.
+    if len(due) - len(delivered) >= balance.tail:
+        message = f"Epoch {observed.number} never delivers {len(lost)} of the {len(due)} samples"
+        if len(observed.names) < len(due):
+            yield _fact(MISSING, f"{message}.", expected, observed, expected.never_delivered(lost))
+        else:
+            yield _fact(OVERLAP, f"{message}, and repeats others.", expected, observed, expected.never_delivered(lost))
+    elif len(lost) >= balance.tail:
+        yield Unchecked(MISSING, _OTHER_SAMPLES)
+    else:
+        yield from (each for each in _judge_draws(balance, "auto") if each.name == OVERLAP)
+
+
 def _may_be_chance(evidence: Evidence, trace: Trace) -> bool:
     """Without an index, only other seeds show that the pipeline picks its samples, or their number, at random."""
     identity, baseline = evidence.identity, evidence.baseline
@@ -499,7 +544,7 @@ def _may_be_chance(evidence: Evidence, trace: Trace) -> bool:
     return False
 
 
-def _judge_draws(balance: Balance, policy: str) -> Statements:
+def _judge_draws(balance: Balance, policy: str) -> Iterator[Fact | Unchecked]:
     expected, observed = balance.expected, balance.observed
     change = diff(expected.names, observed.names)
     # Readers may agree, if that is what it takes to give what a single reader gives.

@@ -158,7 +158,11 @@ def _staying(evidence: Evidence, trace: Trace, noun: str) -> _Staying | None:
         shares = []
         for epoch in later:
             stayed = sum(int(among(names, first.get(reader, known[:0])).sum()) for reader, names in epoch.items())
-            shares.append(stayed / max(1, int(among(concatenated(epoch.values()), known).sum())))
+            # In a prefix, a new name may just not have been reached before. In a whole epoch it has not stayed, and may
+            # be a sample that has moved and bears the mark of its new reader.
+            delivered = concatenated(epoch.values())
+            compared = len(delivered) if tables[0].complete else int(among(delivered, known).sum())
+            shares.append(stayed / max(1, compared))
         return _Staying(min(shares), len(first))
 
     return evidence.remember((_NAME, identity, trace, noun), measure)

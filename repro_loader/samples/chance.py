@@ -31,6 +31,11 @@ def log_chance_of_no_repeat(draws: int, population: int) -> float:
     return math.lgamma(population + 1) - math.lgamma(population - draws + 1) - draws * math.log(population)
 
 
+def log_chance_of_no_gap(draws: int, population: int) -> float:
+    """Return at most how likely draws with replacement are to reach everything. Equal weights are the best case."""
+    return population * math.log1p(-((1 - 1 / population) ** draws))
+
+
 def log_chance_of_one_order(items: int) -> float:
     """Return how likely two fair shuffles are to agree."""
     return -math.lgamma(items + 1)

@@ -426,6 +426,44 @@ def test_ranks_that_each_draw_for_themselves_prove_no_coverage(draw, overlap):
     assert coverage(Pipeline(drawn, size=40), *runs, coverage="any").passed(*NAMES)
 
 
+def padded_buckets(seed=lambda at: 0, kept=lambda at: 4, offset=lambda at: 0, **layout):
+    """Each of four buckets of 15 samples is shuffled, and padded to whole batches on all ranks."""
+
+    def share(at, values):
+        buckets = [shuffled(values[15 * number :][:15], (at.epoch, number, seed(at))) for number in range(kept(at))]
+        return [offset(at) + value for bucket in buckets for value in dealt(at, bucket + bucket[:1])]
+
+    return Pipeline(share, size=60, **layout)
+
+
+@recorded_and_swept
+def test_buckets_that_are_each_padded_still_owe_every_sample(length):
+    runs = run(epochs=2, **length), run(2, epochs=2, **length)
+    result = coverage(padded_buckets(), *runs)
+    assert (result.passed(*NAMES), "repeats were allowed and gaps were not" in result.notes) == (True, True)
+    coverage(padded_buckets(seed=lambda at: at.rank), *runs).only("shard-overlap", "60 samples, and repeats others")
+    coverage(padded_buckets(kept=lambda at: 5 - at.ranks), *runs).only("missing-samples", "15 of the 60 samples.")
+    assert coverage(padded_buckets(seed=lambda at: at.rank), *runs, coverage="any").passed(*NAMES)
+
+
+def test_padded_buckets_of_other_samples_prove_no_coverage():
+    pipeline = padded_buckets(offset=lambda at: 100 * at.rank, keyed=True, stream=True)
+    assert "other samples" in coverage(pipeline, run(epochs=2), run(2, epochs=2)).why_unchecked("missing-samples")
+
+
+def test_ranks_that_deliver_the_very_same_padded_buckets_are_copies():
+    copies = Pipeline(lambda at, values: shuffled(values, at.epoch) + values[:4], size=60)
+    coverage(copies, run(epochs=2), run(2, epochs=2), ranks=(1, 2)).only("shard-overlap", "very same samples")
+
+
+def test_draws_that_reach_every_sample_by_their_number_owe_none():
+    def drawn(at, values):
+        return random.Random(f"{at.rank}/{at.epoch}").choices(values, k=200 if at.ranks == 1 else 4)
+
+    result = coverage(Pipeline(drawn), run(epochs=2), run(2, epochs=2))
+    assert (result.found, "judged as `any`" in result.notes) == ({}, True)
+
+
 def test_ranks_that_draw_the_very_same_samples_are_copies():
     copies = Pipeline(lambda at, values: random.Random(at.epoch).choices(values, k=24 // at.ranks), size=40)
     coverage(copies).only("shard-overlap", "Rank 0 and rank 1 deliver the very same samples")

@@ -97,6 +97,14 @@ def test_shards_that_are_dealt_out_alike_twice_by_chance_pass():
     assert quality(Pipeline(share, size=48), run(epochs=2), run(2, epochs=2)).passed(NAME)
 
 
+def test_samples_that_bear_the_mark_of_their_rank_have_not_stayed_for_that():
+    def marked(at, values):
+        return [100 * at.rank + value for value in dealt(at, shuffled(values, at.epoch))]
+
+    pipeline = Pipeline(marked, size=48, keyed=True, stream=True)
+    assert quality(pipeline, run(epochs=2), run(2, epochs=2)).found == {}
+
+
 def test_kept_shards_that_cannot_be_followed_for_longer_are_not_checked():
     pipeline = Pipeline(own_shuffle, size=48)
     result = judged("quality", pipeline.run(run(epochs=2)), pipeline.run(run(2, epochs=2)))
