@@ -34,12 +34,13 @@ def note_rank_draws() -> None:
         emit(RankDraws(draws))
 
 
-def note_overwrite(what: str, value: Any, before: Description) -> None:
-    """Record the first field of `value` that is no longer as it was described."""
+def note_overwrite(what: str, value: Any, before: Description) -> bool:
+    """Record the first field of `value` that is no longer as it was described, and tell whether there is one."""
     now = describe(value, here.scope).fields
     if changed := [path for path, digest in before.fields.items() if now.get(path, digest) != digest]:
         after = describe(value, here.scope, show=True).shown
         emit_once(Overwritten(what, changed[0], before.shown.get(changed[0], "?"), after.get(changed[0], "?")))
+    return bool(changed)
 
 
 def rows_of_batch(batch: Any, shown_rows: int = 0) -> Rows | None:
@@ -58,14 +59,20 @@ def _loads_one_by_one(dataset: Any) -> bool:
 
 
 class _Source:
-    """Stands in for the dataset, or for its iterator, during one fetch."""
+    """Stands in for the dataset, or for its iterator, during one fetch.
+
+    A digest between two samples finds the processor's caches cold, and takes four times as long as one of many in a
+    row. So samples are digested together before collation, unless one may have changed by then.
+    """
 
     original: Any
 
-    def __init__(self, closely_watched: int) -> None:
+    def __init__(self, closely_watched: int, *, overwrites_samples: bool) -> None:
         self._closely_watched = closely_watched
         self._calls_hooks = hooks.any_looks_at_samples()
-        self.loaded: list[tuple[Any, Description]] = []
+        self._describes_at_once = overwrites_samples or self._calls_hooks
+        self._loaded: list[Any] = []
+        self._described: list[Description] = []  # of the first samples
         self.draws: list[Draw] = []
 
     def _take(self, load: Callable[[], Any], index: Any = None) -> Any:
@@ -76,16 +83,27 @@ class _Source:
         finally:
             if self._calls_hooks:
                 hooks.call(lambda probe: probe.after_sample())
-        self.draws += watch.look(len(self.loaded))
+        self.draws += watch.look(len(self._loaded))
         self.keep(sample)
         return sample
 
     def keep(self, sample: Any) -> None:
-        described = describe(sample, here.scope, show=len(self.loaded) < self._closely_watched)
-        self.loaded.append((sample, described))
+        is_watched = len(self._loaded) < self._closely_watched
+        self._loaded.append(sample)
+        if is_watched or self._describes_at_once:
+            self._described.append(describe(sample, here.scope, show=is_watched))
         if self._calls_hooks:
-            hooks.call(lambda probe: probe.sample_recorded(sample, described))
+            hooks.call(lambda probe: probe.sample_recorded(sample, self._described[-1]))
         heartbeat()
+
+    def note_overwrites(self) -> bool:
+        """Record the closely watched samples that later ones have changed, and tell whether there are any."""
+        earlier = zip(self._loaded[:-1], self._described, strict=False)
+        overwritten = [note_overwrite("sample", sample, described) for sample, described in earlier if described.shown]
+        return any(overwritten)
+
+    def descriptions(self) -> list[Description]:
+        return self._described + [describe(sample, here.scope) for sample in self._loaded[len(self._described) :]]
 
     def __next__(self) -> Any:
         return self._take(lambda: next(self.original))
@@ -112,16 +130,16 @@ class _Reader:
         self._resolver = Resolver(fetcher.dataset) if fetcher.stream is None else None
         self._opening_draws = watch.look()  # made by a stream's `__iter__`
         self._fetches = self._samples = 0
+        self._overwrites_samples = False
 
     def __call__(self, fetcher: Fetcher, indices: Any) -> Any:
         number, self._fetches = self._fetches, self._fetches + 1
         detailed = not self._is_past_the_detail(number)
-        source, made = _Source(_CLOSELY_WATCHED - self._samples if detailed else 0), []
+        closely_watched = _CLOSELY_WATCHED - self._samples if detailed else 0
+        source, made = _Source(closely_watched, overwrites_samples=self._overwrites_samples), []
 
         def collate(samples: Any) -> Any:
-            for sample, described in source.loaded[:-1]:
-                if described.shown:
-                    note_overwrite("sample", sample, described)
+            self._overwrites_samples |= source.note_overwrites()
             made.append(self._rows(fetcher, indices, samples, source, detailed))
             if detailed:
                 hooks.call(lambda probe: probe.before_collate(samples))
@@ -168,7 +186,7 @@ class _Reader:
         is_one_by_one = isinstance(samples, list) if fetcher.batched else not (self._resolver and is_several(indices))
         if is_one_by_one:
             each = samples if fetcher.batched else [samples]
-            loaded = [described for _, described in source.loaded] or [describe(sample, here.scope) for sample in each]
+            loaded = source.descriptions() or [describe(sample, here.scope) for sample in each]
             rows = Rows.of(
                 [one.fields for one in loaded], [one.shown or one.short_texts for one in loaded] if detailed else ()
             )

@@ -147,7 +147,8 @@ def dense_parts(tensor: Any) -> list[Any]:
     torch = sys.modules["torch"]
     if tensor.is_nested:
         return [part for item in tensor.unbind() for part in dense_parts(item)]
-    if is_a(tensor, "torch.masked", "MaskedTensor"):  # what lies under the mask is undefined
+    is_subclass = type(tensor) is not torch.Tensor
+    if is_subclass and is_a(tensor, "torch.masked", "MaskedTensor"):  # What lies under the mask is undefined.
         return [*dense_parts(tensor.get_mask()), *dense_parts(tensor.to_tensor(0))]
     if tensor.is_meta:
         return []
@@ -159,7 +160,7 @@ def dense_parts(tensor: Any) -> list[Any]:
     if tensor.layout != torch.strided:
         entries = tensor.to_sparse_coo().coalesce()
         return [entries.indices(), entries.values()]
-    tensor = tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
+    tensor = tensor.as_subclass(torch.Tensor) if is_subclass else tensor
     return [tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor]
 
 
@@ -182,11 +183,16 @@ def _without_function_modes(tensor: Any) -> Any:
     return torch._C.DisableTorchFunction() if type(tensor) is torch.Tensor else nullcontext()
 
 
+@functools.lru_cache(maxsize=256)
+def _header(dtype: Any, shape: Any) -> str:
+    return f"{dtype}{'nested' if shape is None else tuple(shape)}"
+
+
 def _digest_tensor(tensor: Any) -> tuple[str, int]:
-    digest, size = f"{tensor.dtype}{'nested' if tensor.is_nested else tuple(tensor.shape)}", 0
+    digest, size = _header(tensor.dtype, None if tensor.is_nested else tensor.shape), 0
     for part in dense_parts(tensor):
         dense = part.contiguous()
-        digest, size = _hash(f"{digest}{tuple(part.shape)}", memory_of(dense)), size + part.numel()
+        digest, size = _hash(digest + _header("", part.shape), memory_of(dense)), size + part.numel()
     return digest, size
 
 

@@ -30,6 +30,7 @@ _ARRAYS = {("torch", "Tensor"), ("numpy", "ndarray"), ("numpy", "generic"), ("PI
 _MOST_REPEATS = 1000
 # A longer run of scalars is one value, such as a list of tokens, rather than a record.
 _LONGEST_RECORD = 8
+_PLACES = tuple(map(str, range(_LONGEST_RECORD)))
 _LOWEST_ADDRESS = 2**24
 _DIGESTED_WHOLE = ("numpy", "torch.masked", "torch.nested")  # their attributes are the workings of the array itself
 _WITHOUT_DATA = ("_thread", "weakref")
@@ -107,8 +108,28 @@ class Scope:
 WHOLE = Scope()
 
 
-def leaves(value: Any, scope: Scope = WHOLE, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Yield `(path, leaf)`. `within` holds the ids of the containers around `value`, to stop at cycles."""
+def leaves(value: Any, scope: Scope = WHOLE, within: tuple[int, ...] = ()) -> Iterable[tuple[str, Any]]:
+    """Give each `(path, leaf)`. `within` holds the ids of the containers around `value`, to stop at cycles."""
+    if not scope.ignore and not within and (fields := _flat_record(value)):
+        return fields.items()
+    return _walk(value, scope, within)
+
+
+def _flat_record(value: Any) -> dict[str, Any] | None:
+    """Most samples are a tuple or a dict of leaves, and walking those would take as long as digesting them."""
+    if type(value) is tuple and len(value) <= _LONGEST_RECORD:
+        fields = dict(zip(_PLACES, value, strict=False))
+    elif type(value) is dict and all(type(key) is str and key.isidentifier() for key in value):
+        fields = value
+    else:
+        return None
+    for item in fields.values():
+        if not _is_leaf(type(item)) or getattr(item, "__dict__", None):  # type: ignore[arg-type]
+            return None
+    return fields
+
+
+def _walk(value: Any, scope: Scope, within: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
     stack = [("", value, within)]
     opened: dict[int, tuple[int, Any]] = {}  # each container's number; it is kept so that its id stays its own
     repeats = 0
@@ -161,9 +182,7 @@ def children(value: Any) -> list[tuple[str, Any]]:
 
 
 def _children(value: Any) -> Iterable[tuple[str, Any]]:
-    if type(value) is tuple and len(value) <= _LONGEST_RECORD:  # the usual sample
-        yield from zip(map(str, range(len(value))), value, strict=True)
-    elif isinstance(value, Mapping):
+    if isinstance(value, Mapping):
         for number, (key, item) in enumerate(value.items()):
             if isinstance(key, (*SCALARS, *BY_TEXT)):
                 yield str(key), item

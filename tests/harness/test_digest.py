@@ -179,3 +179,20 @@ values = st.recursive(
 def test_a_copy_or_a_pickle_has_the_same_digest(value):
     copies = (value, copy.deepcopy(value), pickle.loads(pickle.dumps(value)))
     assert len({describe(each).digest for each in copies}) == 1
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        (torch.ones(2), 3, "a", None),
+        {"image": np.ones((2, 2)), "id": 2**30},
+        {"_transform.id": 2**30},
+        {1: "a", "1": "b"},
+        tuple(range(9)),
+        (),
+        {},
+    ],
+)
+def test_a_flat_sample_has_the_digest_that_it_has_as_a_part(sample):
+    ignoring = Scope(ignore=("absent",))  # It takes the long way through the sample.
+    assert describe(sample) == describe(sample, ignoring)

@@ -215,3 +215,15 @@ def test_an_overwritten_field_is_an_error_if_a_wrapper_passes_it_on(kept, severi
             return ({kept: batch[kept]} for batch in super().__iter__())
 
     assert found(judge(lambda env: Unwrapping(Stream(samples), 4), "state", **ALONE)) == {"reused-buffer": severity}
+
+
+@pytest.mark.parametrize(("copy", "expected"), [(False, {"reused-buffer": "error"}), (True, {})])
+def test_a_reused_buffer_is_one_finding_beyond_the_closely_watched_samples_too(copy, expected):
+    class Buffered(Rows):
+        buffer = torch.zeros(2)
+
+        def __getitem__(self, index):
+            self.buffer.fill_(index)
+            return self.buffer.clone() if copy else self.buffer
+
+    assert found(judge(lambda env: sharded(Buffered(240), env), "state", "determinism")) == expected
