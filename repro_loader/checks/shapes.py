@@ -65,7 +65,8 @@ class Shapes:
 
     def delayed(self) -> Iterator[Scenario]:
         chosen, fewest_ranks = self.options.delays, self.small.scenario.ranks
-        most_workers = max(self.working, key=lambda run: (run.scenario.ranks == fewest_ranks, run.scenario.workers))
+        candidates = [trace for trace in self.working if trace.scenario.workers] or self.working
+        most_workers = max(candidates, key=lambda run: (run.scenario.ranks == fewest_ranks, run.scenario.workers))
         several_ranks = self.wide if self.profile.thorough else self.distributed(workers=0)
         for variant in range(self.profile.delay_variants):
             if chosen in ("jitter", "all"):

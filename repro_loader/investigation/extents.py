@@ -10,7 +10,7 @@ from repro_loader.samples.diff import distinct
 from repro_loader.samples.readings import Reading
 from repro_loader.samples.table import Table
 from repro_loader.scenario.profiles import DETAILED_SAMPLES
-from repro_loader.trace.events import EpochStart, Imports, JoinedGroup
+from repro_loader.trace.events import Built, EpochStart, Imports, JoinedGroup
 from repro_loader.trace.passes import View
 from repro_loader.trace.trace import Trace
 
@@ -51,8 +51,8 @@ def bounds_for(scout: Trace, chosen: int | None, most_workers: int) -> Bounds:
 
 def _seconds_building(scout: Trace) -> float:
     """Imports do not count, since later runs inherit them."""
-    joined, began = scout.of(JoinedGroup), scout.of(EpochStart)
-    seconds = (began[0].time - joined[0].time) / 1e9 if joined and began else 0
+    started, began = scout.of(Built if scout.built.kind == "script" else JoinedGroup), scout.of(EpochStart)
+    seconds = (began[0].time - started[0].time) / 1e9 if started and began else 0
     return max(0, seconds - sum(imports.seconds for imports in scout.of(Imports)))
 
 

@@ -8,6 +8,7 @@ from typing import Protocol
 from repro_loader.checks.check import Check, Fact, Note, Statement
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.judging import judge
+from repro_loader.checks.registry import FAMILY_OF
 from repro_loader.investigation.budget import within_budget
 from repro_loader.investigation.grouping import Group
 from repro_loader.scenario.scenario import Scenario
@@ -52,6 +53,7 @@ class _Work:
     def __init__(self, runs: Runs, evidence: Evidence, checks: Sequence[Check]) -> None:
         self._runs, self._evidence, self._checks = runs, evidence, checks
         self._standing: dict[Scenario, Group] = {}  # the groups that so far answer for their members
+        self._postponed: list[Scenario] = []  # members of withdrawn groups, the likeliest cause first
 
     def make(self, step: Step) -> None:
         scenarios = dict.fromkeys(each.scenario if isinstance(each, Group) else each for each in step)
@@ -64,11 +66,27 @@ class _Work:
         self._split([group for group in groups if not group.changed_nothing(find(group.scenario), self._evidence)])
 
     def _split(self, groups: list[Group]) -> None:
+        if not groups:
+            return
+        members = [member for group in groups for member in group.members]
+        if self._evidence.options.budget:
+            self._postponed += self._likeliest_first(members)
         for group in groups:
             del self._standing[group.scenario]
             self._evidence.withdraw(group.scenario)
-        if groups:
-            self.make([member for group in groups for member in group.members])
+        if not self._evidence.options.budget:
+            self.make(members)
+
+    def _likeliest_first(self, members: list[Scenario]) -> list[Scenario]:
+        """What the checks make of the groups points to a cause. With no hint, the output has simply changed."""
+        families = {FAMILY_OF[fact.name] for fact in _shown_only_by_groups(judge(self._evidence, self._checks))}
+        followed_up = {each.experiment for each in self._evidence.wanted if each.joined}
+
+        def likelihood(member: Scenario) -> tuple[bool, bool]:
+            planners = self._evidence.planners[member]
+            return bool(planners & families) or member.experiment in followed_up, "determinism" in planners
+
+        return sorted(members, key=likelihood, reverse=True)
 
     def settle(self) -> list[Statement]:
         while True:
@@ -78,17 +96,26 @@ class _Work:
                 self._split(suspects)
             elif wanted:
                 self.make(wanted)
+            elif self._postponed:
+                # Each may settle the matter, so they go one at a time, until none can start any more.
+                count = len(self._postponed) if self._runs.unstarted else 1
+                step, self._postponed = self._postponed[:count], self._postponed[count:]
+                self.make(step)
             else:
                 return [each for each in statements if not (isinstance(each, Fact) and each.runs[0].scenario.joined)]
 
     def _groups_in_question(self, statements: list[Statement], wanted: list[Scenario]) -> list[Group]:
         """A group is no witness, so whatever only it shows must be shown again by one of its members."""
-        facts = [each for each in statements if isinstance(each, Fact)]
-        known = {(fact.name, fact.circumstance) for fact in facts if not fact.runs[0].scenario.joined}
-        news = [fact.runs[0].scenario for fact in facts if (fact.name, fact.circumstance) not in known]
+        news = [fact.runs[0].scenario for fact in _shown_only_by_groups(statements)]
         followed_up = {(each.ranks, each.joined) for each in wanted if each.joined}
         return [
             group
             for scenario, group in self._standing.items()
             if scenario in news or (scenario.ranks, scenario.joined) in followed_up
         ]
+
+
+def _shown_only_by_groups(statements: list[Statement]) -> list[Fact]:
+    facts = [each for each in statements if isinstance(each, Fact)]
+    known = {(fact.name, fact.circumstance) for fact in facts if not fact.runs[0].scenario.joined}
+    return [fact for fact in facts if (fact.name, fact.circumstance) not in known]

@@ -30,7 +30,7 @@ _WORTH_ANNOUNCING = 10  # seconds
 
 
 class Matrix:
-    """A plan: a scout, the smallest and a wide run with their groups, the other counts, and each check's variations."""
+    """A plan: a scout, the rank and worker counts, and each check's variations."""
 
     def __init__(self, evidence: Evidence, checks: Sequence[Check], base: Scenario | None = None) -> None:
         """`base` holds what a survey has found out about a script."""
@@ -80,22 +80,29 @@ class Matrix:
     def _after_the_scout(self, scout: Trace, base: Scenario) -> Iterator[Step]:
         bounds = bounds_for(scout, self._options.max_batches, self._workers[-1])
         counts = self._affordable_counts(scout, bounds)
-        self._announce(bounds, counts)
+        self._announce(scout, bounds, counts)
         shapes = []
         for ranks, workers in counts:
             # A sampler gives the same indices to any number of workers, so they are listed for the fewest.
             lists = bounds.whole.sweep and workers == min(each for others, each in counts if others == ranks)
             shapes.append(base.but(ranks=ranks, workers=workers, **bounds.whole._replace(sweep=lists)._asdict()))
-        wide = max(shapes, key=lambda each: (min(each.workers, 2), each.ranks > shapes[0].ranks))
-        first = [each for each in shapes if each.workers in (shapes[0].workers, wide.workers)]
-        first = [each for each in first if each.ranks <= wide.ranks]
-        if first != shapes:
-            yield first
-            if all(map(self.evidence.find, first)):
-                early = self._variations(first, bounds)
-                yield [each for each in early if isinstance(each, Group) and each.base]
+        if self._options.budget:
+            yield from self._most_telling(shapes, bounds)
         yield shapes
         yield self._variations(shapes, bounds)
+
+    def _most_telling(self, shapes: list[Scenario], bounds: Bounds) -> Iterator[Step]:
+        """Most faults show in the smallest run, in one with both ranks and workers, or in a variation of those two."""
+        wide = max(shapes, key=lambda each: (min(each.workers, 2), each.ranks > shapes[0].ranks))
+        yield (ends := [shapes[0], wide])
+        if all(map(self.evidence.find, ends)):
+            variations = self._variations(ends, bounds)
+            alone = [each for each in variations if isinstance(each, Scenario)]
+            groups = [each for each in variations if isinstance(each, Group) and each.base]
+            resumes = sorted((each for each in alone if each.resume), key=lambda each: -each.processes)
+            yield resumes[:1] + [each for each in alone if each.attempt][:1]
+            yield from ([group] for group in sorted(groups, key=lambda group: group.scenario.processes))
+            yield from ([each] for each in resumes[1:])
 
     def _affordable_counts(self, scout: Trace, bounds: Bounds) -> list[Counts]:
         least, options = (scout.scenario.ranks, scout.scenario.workers), self._options
@@ -107,11 +114,13 @@ class Matrix:
         self._choose_counts(PROFILES["quick"])
         return self._counts(*least)
 
-    def _announce(self, bounds: Bounds, counts: list[Counts]) -> None:
-        """Each rank of each run builds the pipeline, and the variations add once or twice as many again."""
-        builds = (3 if self._profile.thorough else 2) * sum(ranks for ranks, _ in counts)
-        if (seconds := builds * bounds.seconds) >= _WORTH_ANNOUNCING:
+    def _announce(self, scout: Trace, bounds: Bounds, counts: list[Counts]) -> None:
+        """Each rank of each run builds the pipeline. Variations add once or twice as many again, and resumes once."""
+        factor = (3 if self._profile.thorough else 2) + can_resume(scout)
+        if (seconds := factor * sum(ranks for ranks, _ in counts) * bounds.seconds) >= _WORTH_ANNOUNCING:
             estimate = f"expect about {duration(seconds)} for the check, or less if its runs can share the cores"
+            if (budget := self._options.budget) and budget < seconds:
+                estimate = f"the whole check would take about {duration(seconds)}; the budget is {duration(budget)}"
             print(f"repro-loader: one run takes {duration(bounds.seconds)}, so {estimate}", file=sys.stderr)
 
     def _variations(self, shapes: list[Scenario], bounds: Bounds) -> Step:
@@ -127,7 +136,7 @@ class Matrix:
         alone = [each for each in planners if not any(each in group.members for group in groups)]
         # Spawned runs are the slowest, so the others go beside them. Those that need the second server go last.
         alone.sort(key=lambda each: (each.start == self._starts[0], each.hash_seed, each.mixed_hash_seeds))
-        return [*groups, *alone] if self._options.budget else [*alone, *groups]
+        return [*alone, *groups]
 
     def _counts(self, least_ranks: int, least_workers: int) -> list[Counts]:
         """Vary each count alone, then both."""

@@ -2,6 +2,7 @@
 
 import random
 import time
+from importlib import import_module
 from itertools import pairwise
 
 import pytest
@@ -136,6 +137,14 @@ def test_what_was_confirmed_before_the_budget_ended_is_reported(monkeypatch):
     assert "budget" in check_named(report, "start-method-dependent").reason
 
 
+@pytest.mark.parametrize("name", ["unpicklable", "mutated-source", "not-pinned", "repeated-epoch"])
+def test_under_a_budget_the_cause_of_a_suspicion_is_run_first(name, monkeypatch):
+    monkeypatch.setattr(runner.Runner, "_is_out_of_time", lambda self: self._done + len(self._running) >= 7)
+    example = import_module(f"repro_loader.examples.{name.replace('-', '_')}")
+    assert name in found(check(example.broken, budget=1))
+    assert found(check(example.fixed, budget=1)) == {}
+
+
 @pytest.mark.parametrize("budget", [0, -1, "soon"])
 def test_a_budget_is_a_positive_number(budget):
     with pytest.raises(UsageError, match="budget"):
@@ -148,6 +157,8 @@ def test_a_slow_check_says_how_long_it_expects_to_take(monkeypatch, capsys):
     monkeypatch.setattr(planning, "_WORTH_ANNOUNCING", 0)
     judge(correct, ranks=1, workers=0)
     assert "so expect about" in capsys.readouterr().err
+    judge(correct, ranks=1, workers=0, budget=1e-9)
+    assert "the whole check would take about" in capsys.readouterr().err
 
 
 def test_a_run_that_would_not_fit_in_memory_is_refused_before_it_starts(monkeypatch, tmp_path):
