@@ -521,7 +521,7 @@ def _judge_oversampled_pass(balance: Balance) -> Statements:
     elif len(lost) >= balance.tail:
         yield Unchecked(MISSING, _OTHER_SAMPLES)
     else:
-        yield from (each for each in _judge_draws(balance, "auto") if each.name == OVERLAP)
+        yield from (each for each in _judge_draws(balance, "auto") if each != Unchecked(MISSING, _DRAWN))
 
 
 def _may_be_chance(evidence: Evidence, trace: Trace) -> bool:
@@ -544,7 +544,7 @@ def _may_be_chance(evidence: Evidence, trace: Trace) -> bool:
     return False
 
 
-def _judge_draws(balance: Balance, policy: str) -> Iterator[Fact | Unchecked]:
+def _judge_draws(balance: Balance, policy: str) -> Statements:
     expected, observed = balance.expected, balance.observed
     change = diff(expected.names, observed.names)
     # Readers may agree, if that is what it takes to give what a single reader gives.

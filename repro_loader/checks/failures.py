@@ -67,6 +67,8 @@ def _judge(evidence: Evidence) -> Statements:
         if (reason := why_inapplicable(evidence, trace)) is not None:
             shape = f"{counted(trace.scenario.ranks, 'rank')} and {counted(trace.scenario.workers, 'worker')}"
             shapes = left_out.setdefault(reason, [])
+            if trace.scenario.start != evidence.traces[0].scenario.start and shape not in shapes:
+                shape += f" under {trace.scenario.start}"
             if shape not in shapes and not trace.scenario.resume:
                 shapes.append(shape)
         elif trace.of(Failure) and not _only_confirms(evidence, trace):

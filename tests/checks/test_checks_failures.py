@@ -93,6 +93,7 @@ TIMED_OUT = Failure("iterate", "DataLoader timed out")
     ("scenario", "happened", "note"),
     [
         (run(2), [Failure("build", "too few", kind="skip")], "Not run with 2 ranks and 0 workers: too few"),
+        (run(1, 1, start="spawn"), [Failure("build", "full", kind="no-memory")], "1 worker under spawn: full"),
         (run(2), [Failure("build", "prefetch_factor", kind="needs-workers")], "prefetch_factor"),
         (run(2), [Failure("build", "E", kind="needs-cuda")], "it needs CUDA (E)"),
         (run(delays=Delays("jitter")), [TIMED_OUT], "outlasted the loader's own timeout"),
