@@ -57,6 +57,8 @@ _FEWEST_DISTINCT = 1 / 8  # of the runs; sliding windows repeat each a few times
 _FEWEST_ALIGNED = 0.1  # of the tokens in rows that the baseline lacks, for them to be its text cut anew
 _MOST_NATURAL = 0.25  # Where the baseline repeats more of its text, a fault could hide in that.
 _MOST_SURPLUS = 0.25  # of the baseline's tokens, where windows slide
+_MOST_SLACK = 1 / 8  # of what was read; in a short prefix, a tail would excuse readers that are copies
+_LIKE_A_COPY = 1 / 2  # of the text; one that is hardly longer than a tail can be repeated whole within it
 _MOST_FOREIGN = 0.1  # of a run's tokens, for it to have read the same text
 _FEWEST_IN_COMMON = 0.005  # of the smaller of two texts
 _QUOTED, _WITNESSES = 8, 3
@@ -276,6 +278,8 @@ class _Run:
             gaps = f", and {lost} never come" if is_lossy else ""
             message = f"The text has {size} tokens. In epoch {self.epoch}, {size_of(repeats)} are repeated{gaps}."
             yield self._fact(_OVERLAP, message, self._repeats(reading, alignment, repeats))
+        elif size_of(repeats) > tokens.own_repeats + _LIKE_A_COPY * size:
+            yield Unchecked(_OVERLAP, _TOO_LITTLE)
         if is_lossy:
             message = f"Epoch {self.epoch} never delivers {lost} of the {size} tokens."
             yield self._fact(_MISSING, message, self._gaps(alignment))
@@ -305,7 +309,7 @@ class _Run:
             yield from (Unchecked(name, _REPETITIVE) for name in (_OVERLAP, _MISSING))
             return
         repeats = alignment.repeats(window.borders)
-        allowed = min(tokens.allowance(reading, "auto", "auto"), len(window.text) // 8)
+        allowed = min(tokens.allowance(reading, "auto", "auto"), int(_MOST_SLACK * len(window.text)))
         # Sliding windows that are dealt out in turn share text that the source has only once.
         if tokens.source is not None and size_of(tokens.align(tokens.expected.first(fair)).repeats()) > allowed:
             yield from self.compare_readers()
@@ -346,6 +350,7 @@ class _Run:
         # The tokens of one span come or go together, so they are counted in pieces as long as a row or a usual span.
         piece = max(window.width, size_of(natural) / max(1, len(natural)))
         hits, by_nature = int(size_of(shared) / piece), int(np.ceil(size_of(natural) / piece))
+        slack = min(window.tail, _MOST_SLACK * len(window.text))
         if chance.too_many(hits, hits + by_nature, 1 / 2):
             message = f"Within the first pass, {size_of(shared)} of {len(window.text)} tokens are repeated."
             pairs = [(span, int(firsts[span.start])) for span in longest(shared)]
@@ -356,7 +361,7 @@ class _Run:
             yield self._fact(_OVERLAP, message, witness)
         elif size_of(natural) > _MOST_NATURAL * length and size_of(shared) > window.tail:
             yield Unchecked(_OVERLAP, _REPETITIVE)
-        elif size_of(shared) > size_of(natural) + window.tail:  # It is suspect, but not yet beyond chance.
+        elif size_of(shared) > size_of(natural) + slack:  # It is suspect, but not yet beyond chance.
             yield Unchecked(_OVERLAP, _TOO_LITTLE)
         elif readers > 1 and not self._deal_out_the_baseline(window):
             yield Unchecked(_OVERLAP, _UNREAD)

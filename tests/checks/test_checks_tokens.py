@@ -206,8 +206,15 @@ def test_windows_that_repeat_much_could_hide_an_overlap(share, batches, source):
     assert "too repetitive" in coverage(share, batches, source=source).why_unchecked(OVERLAP)
 
 
-def test_a_few_rows_in_common_are_no_pass():
-    assert "too little was read" in coverage(all_but_the_start, 8).why_unchecked(OVERLAP)
+@pytest.mark.parametrize("batches", [3, 8])
+def test_a_few_rows_in_common_are_no_pass(batches):
+    assert "too little was read" in coverage(all_but_the_start, batches).why_unchecked(OVERLAP)
+    assert coverage(dealt, batches).passed(OVERLAP)
+
+
+def test_a_text_whose_copy_would_fit_in_the_tail_is_no_pass():
+    assert "too little was read" in coverage(all_but_the_start, text=TEXT[:6]).why_unchecked(OVERLAP)
+    assert coverage(dealt, text=TEXT[:6]).passed(OVERLAP)
 
 
 def test_other_text_does_not_make_up_for_what_a_stream_has_not_reached():
