@@ -63,7 +63,9 @@ class Streams:
         restart = min((event.time for event in trace.of(Restarted)), default=math.inf)
         for each in passes:
             keys_of_rank = {other.stream for other in passes if other.pid == each.pid}
-            stream = self._resumed_by(each) if each.time > restart and each.stream in trained else None
+            # Nothing is left to train on in an epoch that was saved at its last batch.
+            may_train = each.stream in trained or not any(isinstance(event, Batch) for event in events[each.pass_id])
+            stream = self._resumed_by(each) if each.time > restart and may_train else None
             stream = stream or self._recognise(each, keys_of_rank, trained)
             stream.sampler_site = stream.sampler_site or each.sampler_site
             found[stream] += _numbered(events[each.pass_id], epochs[stream, each.rank])

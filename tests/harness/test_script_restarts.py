@@ -81,7 +81,7 @@ BY_EPOCH_AND_STEP = """
     def train(epoch, loader, done):
         for step, batch in enumerate(loader, done + 1):
             model(batch).sum().backward()
-            if step == 3:
+            if step == int(sys.argv[1]):
                 torch.save((epoch, step), f"step-{epoch}-{step}.pt")
 
     for epoch in range(saved[0], 3):
@@ -95,14 +95,16 @@ BY_EPOCH_AND_STEP = """
 """
 
 
-def test_the_epoch_of_a_restart_may_be_read_on_another_line():
-    result = check_script(BY_EPOCH_AND_STEP, "--restart-args=--resume", "--ranks=1")
+@pytest.mark.parametrize("step", ["3", "6"], ids=["half of it is left", "none of it is left"])
+def test_the_epoch_of_a_restart_may_be_read_on_another_line(step):
+    result = check_script(BY_EPOCH_AND_STEP, "--restart-args=--resume", "--ranks=1", arguments=[step])
     assert result.is_clean("resume-mismatch")
     assert "Loader 2" not in result.notes
 
 
 def test_going_on_as_after_an_earlier_checkpoint_is_a_mismatch():
-    finding = check_script(BY_EPOCH_AND_STEP, "--restart-args=--resume forgets", "--ranks=1").only("resume-mismatch")
+    result = check_script(BY_EPOCH_AND_STEP, "--restart-args=--resume forgets", "--ranks=1", arguments=["3"])
+    finding = result.only("resume-mismatch")
     assert "after 9 batches, rank 0 goes on with batch 3" in finding["message"]
 
 
