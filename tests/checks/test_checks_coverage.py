@@ -426,12 +426,12 @@ def test_ranks_that_each_draw_for_themselves_prove_no_coverage(draw, overlap):
     assert coverage(Pipeline(drawn, size=40), *runs, coverage="any").passed(*NAMES)
 
 
-def padded_buckets(seed=lambda at: 0, kept=lambda at: 4, offset=lambda at: 0, **layout):
+def padded_buckets(seed=lambda at: 0, kept=lambda at: 4, offset=lambda at: 0, padding=lambda at: 1, **layout):
     """Each of four buckets of 15 samples is shuffled, and padded to whole batches on all ranks."""
 
     def share(at, values):
         buckets = [shuffled(values[15 * number :][:15], (at.epoch, number, seed(at))) for number in range(kept(at))]
-        return [offset(at) + value for bucket in buckets for value in dealt(at, bucket + bucket[:1])]
+        return [offset(at) + value for bucket in buckets for value in dealt(at, bucket + bucket[: padding(at)])]
 
     return Pipeline(share, size=60, **layout)
 
@@ -444,6 +444,11 @@ def test_buckets_that_are_each_padded_still_owe_every_sample(length):
     coverage(padded_buckets(seed=lambda at: at.rank), *runs).only("shard-overlap", "60 samples, and repeats others")
     coverage(padded_buckets(kept=lambda at: 5 - at.ranks), *runs).only("missing-samples", "15 of the 60 samples.")
     assert coverage(padded_buckets(seed=lambda at: at.rank), *runs, coverage="any").passed(*NAMES)
+
+
+def test_more_ranks_may_need_more_padding():
+    pipeline = padded_buckets(padding=lambda at: 1 if at.ranks == 1 else 9)
+    assert coverage(pipeline, run(epochs=2), run(2, epochs=2)).passed(*NAMES)
 
 
 def test_padded_buckets_of_other_samples_prove_no_coverage():
