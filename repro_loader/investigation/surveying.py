@@ -87,9 +87,16 @@ def _shapes(options: Options) -> list[Scenario]:
 
 def _attempt(runs: ScriptRuns, scenario: Scenario) -> ScriptTrace | None:
     """Only a run shows that the script starts its own ranks. With several of ours, that run must be made again."""
+    if scenario.ranks > 1 and _starts_its_ranks(runs):
+        scenario = scenario.but(spawns=True)
     made = next(iter(runs.make([scenario])), None)
-    if made and made.run.of(StartsRanks) and not scenario.spawns and scenario.ranks > 1:
+    if not made or scenario.spawns or scenario.ranks == 1:
+        return made
+    if made.run.of(StartsRanks):
         return _attempt(runs, scenario.but(spawns=True))
+    if made.run.of(Failure) and not _is_distributed(made):  # Its copies may have failed before they could spawn.
+        once = _attempt(runs, scenario.but(spawns=True))
+        return once if once and once.run.of(StartsRanks) else made
     return made
 
 
@@ -126,11 +133,8 @@ def _on_several_ranks(runs: ScriptRuns, found: Survey, first: Scenario) -> Scrip
     """Return the real loop's run on the next rank count, if there is one and the script is meant for it."""
     options = found.options
     ranks = next((each.ranks for each in _shapes(options) if each.ranks > first.ranks), None)
-    if ranks is None or not (made := _attempt(runs, first.but(ranks=ranks, spawns=_starts_its_ranks(runs)))):
+    if ranks is None or not (made := _attempt(runs, first.but(ranks=ranks))):
         return None
-    if made.run.of(Failure) and not _is_distributed(made):  # Its copies may have failed before they could spawn.
-        once = _attempt(runs, first.but(ranks=ranks, spawns=True))
-        made = once if once and once.run.of(StartsRanks) else made
     is_alone = not (options.ranks or options.nodes or _is_distributed(made))
     failures = made.run.of(Failure)
     if is_alone and first.ranks == 1 and (failures or all(map(has_equal_ranks, made.streams.values()))):

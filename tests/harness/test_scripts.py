@@ -265,6 +265,12 @@ def test_a_script_is_followed_into_the_ranks_that_it_starts(how):
     assert ("always starts 3 ranks" in result.notes) == (how == "by hand")
 
 
+@pytest.mark.parametrize(("how", "options"), [("by hand", []), ("mp.spawn", ["--ranks=2"])])
+def test_copies_that_fail_before_they_can_spawn_are_no_crash(how, options):
+    script = SPAWNING.replace('os.mkdir("made once")', 'assert os.environ.get("WORLD_SIZE", "1") == "1"')
+    assert check_script(script, *options, arguments=[how, "0"]).is_clean(*COVERAGE)
+
+
 def test_a_fault_or_a_crash_in_a_spawned_rank_shows():
     check_script(SPAWNING, arguments=["mp.spawn", "100"]).only("shard-overlap")
     result = check_script(SPAWNING.replace("seeds[rank]", "seeds[:1][rank]"), arguments=["mp.spawn", "0"])
