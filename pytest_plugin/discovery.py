@@ -11,6 +11,7 @@ import hashlib
 import os
 import sys
 import types
+import unittest
 import weakref
 from collections import Counter
 from collections.abc import Generator, Iterator
@@ -50,6 +51,7 @@ class _Test:
     unread: dict[int, Any] = dataclasses.field(default_factory=dict)  # built and not yet iterated
     found: dict[str, Capture] = dataclasses.field(default_factory=dict)
     per_line: Counter[tuple[str, ...]] = dataclasses.field(default_factory=Counter)
+    results: list[Result] | None = None  # one for each that was found
     failure: str = ""
 
 
@@ -129,16 +131,34 @@ class Discovery:
                 self._config.stash[RECORDER].add(Result("its loaders", identity=skip, skipped=plain(f"skip={skip!r}")))
                 self._test = None
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        """pytest runs a `unittest` case's own teardown within the call, so the check must come before that."""
+        case: Any = getattr(item, "instance", None)
+        if not (test := self._test) or not isinstance(case, unittest.TestCase):
+            return
+        is_async = isinstance(case, unittest.IsolatedAsyncioTestCase)
+        original = getattr(case, name := "asyncTearDown" if is_async else "tearDown")
+
+        def tear_down() -> Any:
+            self._conclude(item, test, is_worthwhile=True)  # Whether it has passed is known only later.
+            return original()
+
+        async def tear_down_async() -> None:
+            await tear_down()
+
+        setattr(case, name, tear_down_async if is_async else tear_down)
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
         if test := self._test:
-            test.watching = False
-            self._passes.forget()
-            for loader in test.unread.values():
-                if "collate_fn" in vars(loader):  # otherwise its constructor raised
-                    self._keep(test, loader, loader)
-            test.unread.clear()
-            test.failure = "\n\n".join(filter(None, (self._check(item, test, each) for each in test.found.values())))
+            results = self._conclude(item, test, is_worthwhile=test.passed)
+            if not test.passed:
+                results = [Result(plain(each.title), skipped="its test did not pass") for each in test.found.values()]
+            for result in results:
+                self._config.stash[RECORDER].add(result, test.choices.allowances if result.identity else ())
+            texts = (_failure_text(result) if result.errors else "\n".join(result.unmet) for result in results)
+            test.failure = "\n\n".join(filter(None, texts))
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -154,19 +174,28 @@ class Discovery:
                 report.outcome, report.longrepr = "failed", test.failure
         return report
 
-    def _check(self, item: pytest.Item, test: _Test, found: Capture) -> str:
-        """Record the loader's result, and return the text of the failure if it has errors."""
-        if reason := facade.obstacle(found) if test.passed else "its test did not pass":
-            self._config.stash[RECORDER].add(Result(plain(found.title), skipped=plain(reason)))
-            return ""
+    def _conclude(self, item: pytest.Item, test: _Test, *, is_worthwhile: bool) -> list[Result]:
+        """Stop watching the test, and check its loaders, once."""
+        if test.results is None:
+            test.watching = False
+            self._passes.forget()
+            for loader in test.unread.values():
+                if "collate_fn" in vars(loader):  # otherwise its constructor raised
+                    self._keep(test, loader, loader)
+            test.unread.clear()
+            test.results = [self._check(item, test, each) for each in test.found.values() if is_worthwhile]
+        return test.results
+
+    def _check(self, item: pytest.Item, test: _Test, found: Capture) -> Result:
+        if reason := facade.obstacle(found):
+            return Result(plain(found.title), skipped=plain(reason))
         if hasattr(item.ihook, "pytest_timeout_cancel_timer"):  # pytest-timeout's limit is for the test, not for us
             item.ihook.pytest_timeout_cancel_timer(item=item)
         key = _key(found, test.choices)
         shared = sharing.once_per_run(self._config, key, lambda: self._examine(item, found, test.choices))
         result = shared.replayed_by(settings.rerun_command(item))
         result.title, result.identity = plain(found.title), key
-        self._config.stash[RECORDER].add(result, test.choices.allowances)
-        return _failure_text(result) if result.errors else "\n".join(result.unmet)
+        return result
 
     def _examine(self, item: pytest.Item, found: Capture, choices: Choices) -> Result:
         try:

@@ -9,7 +9,7 @@ import pytest
 
 import repro_loader as api
 from repro_loader import CheckFailed, NotChecked, Report, ReproLoaderError, Scenario, Trace, UsageError
-from repro_loader.facade import Options, Replay, command_for, is_unchecked, name_of, plain, replay
+from repro_loader.facade import Options, Replay, command_for, is_unchecked, name_of, plain, replay, sharing_folders
 
 from . import settings
 from .marker import Choices, choices_for, owner_name
@@ -22,7 +22,7 @@ T = TypeVar("T")
 _MATRIX = ("ranks", "workers", "start", "delays")
 _ADJUSTABLE = ("seed", "epochs", "seeding", "max_batches")  # of a scenario, by a keyword beside it
 # A snapshot must not change with the run's seed, profile or matrix.
-_SNAPSHOT_DEFAULTS = ("setup", "ignore", "timeout")
+_SNAPSHOT_DEFAULTS = ("setup", "ignore", "timeout", "in_place")
 
 
 def _or_raise(check: Callable[..., Report], target: Any, **options: Any) -> Report:
@@ -178,7 +178,7 @@ class Repro:
     def _call(self, function: Callable[[], T]) -> T:
         __tracebackhide__ = True
         try:
-            with turn_to_launch(self._config):
+            with turn_to_launch(self._config), sharing_folders(self._recorder.folders):
                 return function()
         except NotChecked as error:
             raise pytest.skip.Exception(str(error), _use_item_location=True) from None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from . import settings
+from .recorder import RECORDER
 
 if TYPE_CHECKING:
     from repro_loader import Scenario
@@ -43,11 +44,12 @@ def repro_delay(pytestconfig: pytest.Config) -> SeededDelay:
 
 
 @pytest.fixture
-def repro_lock(tmp_path_factory: pytest.TempPathFactory) -> SharedLock:
+def repro_lock(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory) -> SharedLock:
     """A lock that every process of this test can share under any start method, and no other test sees."""
     from repro_loader.reference import SharedLock
 
-    return SharedLock("repro_lock", directory=tmp_path_factory.mktemp("repro_lock"))
+    pytestconfig.stash[RECORDER].folders.append(folder := tmp_path_factory.mktemp("repro_lock"))
+    return SharedLock("repro_lock", directory=folder)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -18,6 +19,7 @@ class Recorder:
     def __init__(self) -> None:
         self.item: pytest.Item | None = None
         self.snapshots: set[str] = set()  # the names that this test has used
+        self.folders: list[Path] = []  # this test's own, which stay real in the runs that it asks for
         self._pending: list[dict[str, Any]] = []
 
     def add(self, result: Result, allowances: Iterable[Allowance] = ()) -> None:
@@ -30,8 +32,15 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        self.item, self.snapshots = item, set()
+        self.item, self.snapshots, self.folders = item, set(), []
         return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        value = yield
+        if fixturedef.argname == "tmp_path" and isinstance(value, Path):
+            self.folders.append(value)
+        return value
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:

@@ -18,12 +18,19 @@ _LONGEST_NAME = 100
 
 
 def path_of(item: pytest.Item, name: str) -> Path:
-    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
-    wanted = ".".join(filter(None, [*classes, item.name, name]))
+    """Two names must not fall together, not even on a file system that ignores case. A stored file keeps its name."""
+    folder, wanted = item.path.parent / FOLDER / item.path.stem, _name_of(item, name)
     safe = re.sub(r"[^\w.\[\]-]", "_", wanted, flags=re.ASCII)[:_LONGEST_NAME]
-    if safe != wanted:  # two names must not fall together
-        safe += "-" + hashlib.sha256(ascii(wanted).encode()).hexdigest()[:8]
-    return item.path.parent / FOLDER / item.path.stem / f"{safe}.json"
+    marked = f"{safe}-{hashlib.sha256(ascii(wanted).encode()).hexdigest()[:8]}"
+    stored = {path.stem for path in folder.glob("*.json")}
+    others = {*stored, *(_name_of(other, name) for other in item.session.items if other.path == item.path)} - {wanted}
+    is_ambiguous = wanted not in stored and wanted.lower() in map(str.lower, others)
+    return folder / f"{marked if safe != wanted or marked in stored or is_ambiguous else wanted}.json"
+
+
+def _name_of(item: pytest.Item, name: str) -> str:
+    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    return ".".join(filter(None, [*classes, item.name, name]))
 
 
 def compare_or_store(config: pytest.Config, path: Path, recording: Recording) -> str:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from repro_loader.report.destination import Destination
     from repro_loader.report.page.rendering import Part, body_of, page_of_parts
     from repro_loader.report.text import finding_lines, is_unchecked, plain, replay_line, unmet_lines, wrapped
+    from repro_loader.sandbox.real_folders import sharing_folders
     from repro_loader.scenario.config import Target, find_config, read_config, read_targets
     from repro_loader.scenario.grid import scenarios_of
     from repro_loader.scenario.options import Options, flags
@@ -36,7 +37,7 @@ __all__ = [
     "Replay", "Snapshot", "StandIns", "Target", "Watcher", "body_of", "capture", "command_for", "counted", "examine",
     "find_config", "finding_lines", "flags", "is_unchecked", "name_of", "obstacle", "origin", "outermost",
     "page_of_parts", "plain", "read_config", "read_targets", "record_on_devices", "replay", "replay_line",
-    "run_on_ranks", "scenarios_of", "unmet_lines", "usable_cores", "wrapped",
+    "run_on_ranks", "scenarios_of", "sharing_folders", "unmet_lines", "usable_cores", "wrapped",
 ]  # fmt: skip
 
 _HOMES = {
@@ -52,6 +53,7 @@ _HOMES = {
     "report.destination": "Destination",
     "report.page.rendering": "Part body_of page_of_parts",
     "report.text": "finding_lines is_unchecked plain replay_line unmet_lines wrapped",
+    "sandbox.real_folders": "sharing_folders",
     "scenario.config": "Target find_config read_config read_targets",
     "scenario.grid": "scenarios_of",
     "scenario.options": "Options flags",

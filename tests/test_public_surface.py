@@ -63,7 +63,7 @@ def test_members(kind):
 
 def test_options():
     assert sorted(flags()) == OPTIONS.split()
-    assert sorted(flags(for_scripts=True).keys() - flags().keys()) == ["in-place", "loader", "restart-args"]
+    assert sorted(flags(for_scripts=True).keys() - flags().keys()) == ["loader", "restart-args"]
     assert undocumented(flags(for_scripts=True)) == []
 
 

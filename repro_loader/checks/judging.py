@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from repro_loader.checks.caches import remarks_on_caches
 from repro_loader.checks.check import Check, Circumstance, Fact, Note, Statement, Statements, Unchecked
 from repro_loader.checks.evidence import Evidence
-from repro_loader.trace.events import Batch, Ignored, ProbeFailed
+from repro_loader.trace.events import Batch, Ignored, ProbeFailed, WriteRefused
 from repro_loader.wording import counted, listed
 
 ON_SEVERAL_NODES = Circumstance(
@@ -48,8 +49,9 @@ def _apart_from_controls(evidence: Evidence, statements: list[Statement]) -> Sta
 
 
 def _gaps(evidence: Evidence, check: Check) -> Statements:
-    """A check has not passed if a probe of its own failed, or if counts that it needs did not run."""
+    """A check has not passed if its probe failed, if counts that it needs did not run, or if a write was refused."""
     failed = {event.probe: event.error for _, event in evidence.events(ProbeFailed, evidence.traces)}
+    refusals = [event for _, event in evidence.events(WriteRefused, evidence.traces)]
     for finding in check.findings:
         for probe in failed.keys() & finding.probes:
             yield Unchecked(finding.name, f"the {probe} probe of repro-loader failed: {failed[probe]}")
@@ -57,6 +59,8 @@ def _gaps(evidence: Evidence, check: Check) -> Statements:
             if counts := _counts_that_did_not_run(evidence, factor):
                 reason = f"it did not run with {listed(counted(count, factor[:-1]) for count in counts)}"
                 yield Unchecked(finding.name, reason, of_ranks=factor == "ranks")
+        if refusals:
+            yield Unchecked(finding.name, refusals[0].explanation)
 
 
 def _counts_that_did_not_run(evidence: Evidence, factor: str) -> list[int]:
@@ -72,6 +76,7 @@ def _counts_that_did_not_run(evidence: Evidence, factor: str) -> list[int]:
 def _remarks(evidence: Evidence) -> Statements:
     if not evidence.plain or evidence.baseline.scenario.virtual:
         return
+    yield from remarks_on_caches(evidence.traces)
     baseline = evidence.baseline
     matched = {event.name for _, event in evidence.events(Ignored, evidence.traces)}
     for name in evidence.options.ignore:

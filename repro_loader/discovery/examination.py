@@ -75,7 +75,10 @@ def _spare_the_scout(evidence: Evidence, trials: Evidence) -> None:
 def _departure(found: Capture, options: Options) -> str:
     """Say how the copy fails to give the test's own batches, if it does."""
     assert found.target
-    scenario, evidence = Scenario(workers=found.workers, epochs=1), Evidence(Options(timeout=options.timeout))
+    scenario, evidence = (
+        Scenario(workers=found.workers, epochs=1),
+        Evidence(Options(timeout=options.timeout, in_place=options.in_place)),
+    )
     checking.examine(Rehearsal(found.target, found.first_pass), evidence, [], [scenario])
     return "" if evidence.find(scenario) else _error(evidence.tried(scenario)).removeprefix("AssertionError: ")
 

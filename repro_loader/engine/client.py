@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import multiprocessing
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,8 @@ from typing import Any
 from repro_loader.engine.job import Job
 from repro_loader.engine.messages import Broken, Cancel, Cancelled, Lost, Prepare, Ready, Retire
 from repro_loader.errors import HarnessError
+from repro_loader.sandbox.model import Sandbox
+from repro_loader.sandbox.scratch import Scratch, remove_tree
 from repro_loader.trace.events import Library
 
 # `-c` puts the current directory on the path, where a file of the user's could shadow one of ours.
@@ -48,9 +49,10 @@ class Server:
     def __init__(self, hash_seed: int) -> None:
         self.hash_seed = hash_seed
         try:
-            self.scratch = Path(tempfile.mkdtemp(prefix="repro-loader-", dir=_room_for_sockets()))
+            self._claim = Scratch(_room_for_sockets())
         except OSError as error:
             raise HarnessError(f"no scratch folder can be made; free some space or set TMPDIR ({error})") from None
+        self.scratch = self._claim.path
         self._used = self._preparing = False
         self._surroundings: Hashable = None  # those of the last job, if its launcher can serve another
         self.connection, theirs = multiprocessing.Pipe()
@@ -85,11 +87,11 @@ class Server:
             raise HarnessError(f"the server of repro-loader failed: {message.reason}")
         return message
 
-    def prepare(self, job: Job, libraries: list[Library], *, same_job: bool) -> None:
+    def prepare(self, job: Job, libraries: list[Library], sandbox: Sandbox | None, *, same_job: bool) -> None:
         """Have the launcher import `libraries`. It is kept, with its imports, for a job in the same surroundings."""
         if not same_job and self._surroundings != job.surroundings:
             self.send(Retire())
-        self.send(Prepare(job, libraries))
+        self.send(Prepare(job, libraries, sandbox))
         self._surroundings, self._preparing = job.surroundings, True
 
     def wait_until_prepared(self) -> bool:
@@ -109,6 +111,7 @@ class Server:
 
     def disconnect(self) -> None:
         self.connection.close()
+        self._claim.let_go()
         if self._process.stdin:
             self._process.stdin.close()
 
@@ -121,7 +124,7 @@ class Server:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        remove_tree(self.scratch)
 
 
 def borrow(hash_seed: int) -> Server:

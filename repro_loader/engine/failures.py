@@ -9,8 +9,6 @@ import traceback
 from repro_loader.errors import UsageError
 from repro_loader.probes.callsite import origin
 from repro_loader.probes.context import here
-from repro_loader.probes.redirection import missing_only_in_reality
-from repro_loader.probes.shadow import IN_PLACE
 from repro_loader.probes.simulation import CANNOT_PIN
 from repro_loader.scenario.env import Skip
 from repro_loader.trace.events import Failure, FailureKind
@@ -47,8 +45,6 @@ def failure_of(error: BaseException, phase: str) -> Failure:
     own = [frame for frame in _FRAME.finditer(text) if origin(frame["file"]) == "user" and frame["file"][0] != "<"]
     site = f"{own[-1]['file']}:{own[-1]['line']}" if own else ""
     kind = _kind(error, phase, summary)
-    if not kind and (path := missing_only_in_reality(summary)):
-        return Failure(phase, f"compiled code cannot find {path}, which the script made; {IN_PLACE}", "", site, "skip")
     summary = summary.partition("\n")[0]
     if kind in ("skip", "misuse"):  # the message alone, without the name of our exception
         summary = summary.partition(": ")[2] if wrapped else str(error)

@@ -45,7 +45,7 @@ class Launcher:
     def _handle(self, request: object) -> bool:
         if isinstance(request, Prepare):
             self._take_on(request.job)
-            self._reusable &= preload(request.libraries, request.job.timeout)
+            self._reusable &= preload(request.libraries, request.job.timeout, request.sandbox)
             self._host.send(Ready(self._reusable))
         elif isinstance(request, Start) and self._job:
             inherited = [self._host, *(run.done for run in self._runs)]

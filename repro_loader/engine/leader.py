@@ -29,6 +29,7 @@ from repro_loader.errors import UsageError
 from repro_loader.probes import install
 from repro_loader.probes.context import Context, emit, here
 from repro_loader.probes.visibility import asking_nvml
+from repro_loader.sandbox.entering import enter
 from repro_loader.scenario.platform import CAN_FORK, USUAL_START
 from repro_loader.trace.events import Failure, Finished
 from repro_loader.trace.fields import Scope
@@ -41,7 +42,6 @@ def leader_main(job: Job, request: Start, folder: Path, launcher: Connection, un
             connection.close()
         if hasattr(os, "setsid"):
             os.setsid()  # code that signals its own process group then reaches this run alone
-        reaping.adopt_orphans()
         launcher.send(_lead(job, request, folder) and not reaping.has_children())
         # Stays until it is ended, so that the run's processes can be told from those of other runs.
         launcher.poll(None)
@@ -55,6 +55,9 @@ def _lead(job: Job, request: Start, folder: Path) -> bool:
     """Return whether the run got to its end."""
     scenario = request.scenario
     _capture_output(folder / OUTPUT)
+    if request.sandbox:
+        enter(request.sandbox, joins=bool(request.part and request.part.number))
+    reaping.adopt_orphans()
     _forget_exit_handlers()
     _forget_resource_tracker()
     multiprocessing.set_start_method(scenario.start, force=True)  # `setup` must make locks of the right kind
@@ -64,7 +67,9 @@ def _lead(job: Job, request: Start, folder: Path) -> bool:
     install.inherit("repro_loader.definitions", Definitions(job.cargo.definitions))
     meeting = request.part.folders[0] if request.part else folder
     scope = Scope(job.ignore, scenario.digests)
-    install.install(Context(folder, meeting, scenario, scope, job.sections, mixture=job.mixture, shadow=request.shadow))
+    install.install(
+        Context(folder, meeting, scenario, scope, job.sections, mixture=job.mixture, sandbox=request.sandbox)
+    )
     install.offer_stacks("the leader")
     try:
         with asking_nvml():

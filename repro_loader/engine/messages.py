@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from repro_loader.engine.job import Job
-    from repro_loader.probes.shadow import Shadow
+    from repro_loader.sandbox.model import Sandbox
     from repro_loader.scenario.scenario import Scenario
     from repro_loader.trace.events import Event, Library
 
@@ -19,6 +19,7 @@ class Prepare:
 
     job: Job
     libraries: list[Library]
+    sandbox: Sandbox | None  # for a rehearsal of the imports that may be the user's own
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Start:
     # In a job's first run, the ranks report what they import. They stop at a slow library, unless it is named here.
     unsafe_libraries: frozenset[str] | None = None
     part: Part | None = None
-    shadow: Shadow | None = None
+    sandbox: Sandbox | None = None  # The launcher settles its way.
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-import importlib
+import importlib.util
 import os
 import signal
 import sys
@@ -15,10 +15,12 @@ import torch
 
 from repro_loader.engine import reaping
 from repro_loader.probes import generator_kinds
-from repro_loader.probes.callsite import origin_of
+from repro_loader.probes.callsite import origin, origin_of
 from repro_loader.probes.imports import EarlyImports
 from repro_loader.probes.torch_private import has_lost_cuda_by_a_fork
 from repro_loader.probes.visibility import asking_nvml
+from repro_loader.sandbox.entering import changes_nothing, with_the_best_way
+from repro_loader.sandbox.model import Sandbox
 from repro_loader.scenario.platform import CAN_FORK
 from repro_loader.trace.events import Library
 
@@ -50,11 +52,29 @@ def _has_started_cuda() -> bool:
     os._exit(has_lost_cuda_by_a_fork())
 
 
-def preload(libraries: Sequence[Library], timeout: float) -> bool:
+def preload(libraries: Sequence[Library], timeout: float, sandbox: Sandbox | None) -> bool:
     """Return whether another job could use the imports too. If forking is unsafe after them, the process exits."""
     wanted = [library for library in libraries if library.name not in sys.modules]
     if not wanted:
         return True
+    # The launcher has no sandbox. Code that is not installed may build a dataset as it is imported.
+    if sandbox and not all(_is_installed(name) for name, _ in wanted):
+        sandbox = with_the_best_way(sandbox)
+        if not (sandbox.way.has_a_view and changes_nothing(lambda: _import(wanted, timeout), sandbox)):
+            _give_up()
+    return _import(wanted, timeout)
+
+
+def _is_installed(name: str) -> bool:
+    package = name.partition(".")[0]
+    spec = None if package in sys.modules else importlib.util.find_spec(package)
+    if spec is None:
+        return package not in sys.modules or origin_of(sys.modules[package]) != "user"
+    places = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
+    return all(origin(os.path.join(place, "")) != "user" for place in places)
+
+
+def _import(wanted: Sequence[Library], timeout: float) -> bool:
     borrowed: dict[str, str | None] = {}
     sys.meta_path.insert(0, watchdog := _Watchdog(timeout))
     with asking_nvml(), EarlyImports(on_unsafe=_give_up) as imports:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import os
-import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
 
 from repro_loader.engine import client, memory
@@ -16,13 +16,15 @@ from repro_loader.engine.interruption import Interrupted, interruption
 from repro_loader.engine.job import Job
 from repro_loader.engine.messages import Abort, Ended, Part, Start
 from repro_loader.engine.ports import free_port
+from repro_loader.engine.sandboxes import Sandboxes, with_refusals_for_failures
 from repro_loader.errors import HarnessError, UsageError
-from repro_loader.probes.shadow import Shadow
+from repro_loader.sandbox.model import Sandbox
+from repro_loader.sandbox.scratch import remove_tree
 from repro_loader.scenario.options import Options
 from repro_loader.scenario.platform import CAN_FORK, START_METHODS, usable_cores
 from repro_loader.scenario.profiles import USUAL_PROCESSES
 from repro_loader.scenario.scenario import OTHER_HASH_SEED, Scenario
-from repro_loader.trace.events import Event, Failure, Finished, Hang, Imports, Library, SectionVisit, SideEffect
+from repro_loader.trace.events import Devices, Failure, Finished, Hang, Imports, Library, SectionVisit, SideEffect
 from repro_loader.trace.files import read_events
 from repro_loader.trace.trace import Trace
 
@@ -42,22 +44,13 @@ class _Run:
     ended: dict[int, Ended] = field(default_factory=dict)  # by hash seed
 
 
-def _name_real_files(shadow: Shadow | None, events: list[Event], output: str) -> str:
-    """Take the shadow out of the events' texts, and return the output without it."""
-    if shadow is None:
-        return output
-    for event in events:
-        for name in vars(event).keys() & {"site", "error", "traceback", "description"}:
-            setattr(event, name, getattr(event, name).replace(shadow.root, ""))
-        if isinstance(event, Hang):
-            event.stacks = {who: stack.replace(shadow.root, "") for who, stack in event.stacks.items()}
-    return output.replace(shadow.root, "")
-
-
 def _must_run_alone(trace: Trace) -> bool:
     """Tell whether runs may have disturbed each other, through something that they share or through memory."""
     lacked_memory = any(failure.kind == "no-memory" for failure in trace.of(Failure))
-    return lacked_memory or any(map(trace.of, (SideEffect, SectionVisit)))
+    has_real_devices = any(not devices.simulated for devices in trace.of(Devices))
+    # A script fills its devices, and saves its results in ways that Python does not see.
+    is_exposed = trace.built.kind == "script" and (has_real_devices or trace.is_unprotected)
+    return lacked_memory or is_exposed or any(map(trace.of, (SideEffect, SectionVisit)))
 
 
 class Runner:
@@ -84,9 +77,8 @@ class Runner:
         self._began: float | None = None  # when start-up was over
         self._needs, self._room = memory.Needs(), memory.available()
         self._first_ended: dict[tuple[int, int], float] = {}  # by rank and worker count, on the wall clock
-        self._shadow: Shadow | None = None
-        self._needs_a_shadow = bool(self._job.script) and not options.in_place and os.name == "posix"
-        if self._job.script:  # Its runs share their files, be they the real ones or the shadow.
+        self._sandboxes = None if options.in_place else Sandboxes(self._job.directory)
+        if options.in_place:
             self._side_by_side = 1
 
     def __enter__(self) -> Runner:
@@ -96,21 +88,27 @@ class Runner:
         try:
             if kind is None or issubclass(kind, UsageError):
                 self._cancel()
-                if self._shadow:
-                    self._shadow.remove()
                 for server in list(self._servers.values()):
                     server.wait_until_prepared()
                     client.give_back(self._servers.pop(server.hash_seed))
         finally:
             for server in self._servers.values():
                 server.stop()
+            if self._sandboxes:
+                self._sandboxes.close()
 
     def warm_up(self, hash_seed: int) -> client.Server:
         """Have a server with this hash seed start on the job, without waiting for it."""
         if hash_seed not in self._servers:
             self._servers[hash_seed] = client.borrow(hash_seed)
-            self._servers[hash_seed].prepare(self._job, self._libraries, same_job=False)
+            self._prepare(self._servers[hash_seed], self._libraries, same_job=False)
         return self._servers[hash_seed]
+
+    def _prepare(self, server: client.Server, libraries: list[Library], *, same_job: bool) -> None:
+        server.prepare(self._job, libraries, self._sandbox([server.scratch / "imports"]), same_job=same_job)
+
+    def _sandbox(self, folders: Sequence[Path]) -> Sandbox | None:
+        return self._sandboxes.for_run(folders) if self._sandboxes else None
 
     def run(self, scenarios: Iterable[Scenario]) -> list[Trace]:
         """Return a trace for each scenario, or fewer after a hang or an interruption, which end the work."""
@@ -122,7 +120,6 @@ class Runner:
                 self._run_all(waiting, traces)
         except Interrupted:
             self._running.clear()
-            self._shadow = None  # It goes with its server's scratch folder.
             while self._servers:
                 self._servers.popitem()[1].stop()
         # Which of two equal runs is the witness must not depend on which ended first.
@@ -141,8 +138,8 @@ class Runner:
                     together = together or len(self._running) > 1
             if not self._running:
                 return
-            trace = self._collect()
-            if not self._knows_imports and not self._learn_imports(trace):
+            trace, must_redo = self._collect()
+            if must_redo or (not self._knows_imports and not self._learn_imports(trace)):
                 waiting.insert(0, trace.scenario)
                 continue
             if self._side_by_side > 1 and _must_run_alone(trace):
@@ -210,22 +207,14 @@ class Runner:
         servers = [self.warm_up(hash_seed) for hash_seed in run.hash_seeds]
         for server in servers:
             while not server.wait_until_prepared():
-                server.prepare(self._job, [], same_job=True)
+                self._prepare(server, [], same_job=True)
         self._wait_for_another_second(scenario)
         self._running[number] = run
-        self._renew_the_shadow()
         folders, port = tuple(server.scratch / str(number) for server in servers), free_port() if is_mixed else 0
         for place, server in enumerate(servers):
             unsafe = None if self._knows_imports else self._unsafe_libraries
             part = Part(place, folders, port) if is_mixed else None
-            server.send(Start(number, scenario, groups, unsafe, part, self._shadow))
-
-    def _renew_the_shadow(self) -> None:
-        """It lies at the same path in every run, since samples may hold their files' paths."""
-        if self._needs_a_shadow:
-            root = self.warm_up(1).scratch.resolve() / "files"
-            self._shadow = Shadow.at(root, self._job.directory, [each.scratch for each in self._servers.values()])
-            self._shadow.renew()
+            server.send(Start(number, scenario, groups, unsafe, part, self._sandbox(folders)))
 
     def _next_to_end(self) -> int:
         """Wait until every part of some run has ended, and return the run's number."""
@@ -242,7 +231,8 @@ class Runner:
                 for seed in set(run.hash_seeds) - run.ended.keys():
                     self._servers[seed].send(Abort(ended.number))
 
-    def _collect(self) -> Trace:
+    def _collect(self) -> tuple[Trace, bool]:
+        """Return the next trace, and whether its run must be made again in another kind of sandbox."""
         run = self._running.pop(number := self._next_to_end())
         parts, folders = (
             list(run.ended.values()),
@@ -252,18 +242,18 @@ class Runner:
             raise HarnessError(obstacle)
         events = read_events(*folders) + [event for part in parts for event in part.events]
         output, groups = "".join(part.output for part in parts), self._options.groups(run.scenario.ranks)
-        output = _name_real_files(self._shadow, events, output)
+        must_redo = bool(self._sandboxes and self._sandboxes.give_up_the_overlay_after(events, output))
+        events = with_refusals_for_failures(events, output)
         trace = Trace(run.scenario, events, max(part.seconds for part in parts), output, groups)
         stacks = {who: stack for part in parts for who, stack in part.stacks.items()}
         for folder in folders:
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_tree(folder)
         for failure in trace.of(Failure):
             if failure.kind == "misuse":
                 raise UsageError(failure.error)
             if not failure.site and stacks:  # a fatal signal leaves a dump and no traceback
                 failure.traceback = "\n".join(f"{who}:\n{stack}" for who, stack in stacks.items())
-                _name_real_files(self._shadow, [failure], "")
-        return trace
+        return trace, must_redo
 
     def _learn_imports(self, trace: Trace) -> bool:
         """Have the launchers import what the first run did. Return False if it stopped for that, and must be redone."""
@@ -281,12 +271,12 @@ class Runner:
         """Return whether they were safe to fork after. The servers import side by side, and one is waited for."""
         for server in self._servers.values():
             server.wait_until_prepared()
-            server.prepare(self._job, self._libraries + libraries, same_job=True)
+            self._prepare(server, self._libraries + libraries, same_job=True)
         if safe := self._servers[hash_seed].wait_until_prepared():
             self._libraries += libraries
         for server in self._servers.values() if not safe else ():
             server.wait_until_prepared()
-            server.prepare(self._job, self._libraries, same_job=False)
+            self._prepare(server, self._libraries, same_job=False)
         return safe
 
     def _cancel(self) -> None:
@@ -295,5 +285,5 @@ class Runner:
             self._servers[hash_seed].cancel_runs()
         for hash_seed in hash_seeds:
             for number in self._running:  # one may have ended just before
-                shutil.rmtree(self._servers[hash_seed].scratch / str(number), ignore_errors=True)
+                remove_tree(self._servers[hash_seed].scratch / str(number))
         self._running.clear()

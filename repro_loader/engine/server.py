@@ -7,7 +7,6 @@ import importlib
 import linecache
 import os
 import select
-import shutil
 import sys
 import traceback
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from repro_loader.engine.messages import Broken, Lost
+from repro_loader.sandbox.scratch import remove_tree
 from repro_loader.scenario.platform import CAN_FORK
 
 _OVER = 4  # a launcher's exit status when there is nothing more to serve
@@ -37,7 +37,7 @@ def main() -> NoReturn:
     try:
         _reporting_to(host, lambda: _serve(host, scratch))
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        remove_tree(scratch)
         os._exit(0)  # unloading torch takes half a second
 
 
@@ -85,6 +85,8 @@ def _warm_up() -> None:
 
     for name in (*_LAZY_MODULES, *_OWN_MODULES, *(f"multiprocessing.{name}" for name in _LAZY_MULTIPROCESSING)):
         importlib.import_module(name)
+    if sys.platform == "linux":
+        importlib.import_module("repro_loader.sandbox.supervisor.serving")
     with record_function("warm-up"):  # A loader enters one for each batch.
         pass
     for name, module in list(sys.modules.items()):

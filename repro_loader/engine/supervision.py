@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
 import os
 import shutil
@@ -19,15 +20,20 @@ from repro_loader.engine.job import Job
 from repro_loader.engine.leader import leader_main
 from repro_loader.engine.messages import Ended, Start
 from repro_loader.probes.census import SHARED_MEMORY, live_segments
+from repro_loader.sandbox.changes import changed_files, is_written
+from repro_loader.sandbox.entering import with_the_best_way
+from repro_loader.sandbox.model import Sandbox, Way
+from repro_loader.sandbox.scratch import remove_tree
 from repro_loader.scenario.limits import MAX_TRACE_BYTES, MAX_VIRTUAL_TRACE_BYTES
 from repro_loader.scenario.platform import CAN_FORK, USUAL_START
-from repro_loader.trace.events import Event, Failure, Hang, SharedMemoryFull
+from repro_loader.trace.events import Event, Failure, Hang, Sandboxed, SharedMemoryFull
 from repro_loader.trace.files import INTACT, OUTPUT, PATTERN
 
 TICK = 0.1
 _KEPT_OUTPUT = 4000
 _MOST_OUTPUT = 2**20  # on disk
 _NEARLY_FULL = 2**20
+_MOST_FILES = 200  # of those that a run has written, in its record
 
 
 class _IdleClock:
@@ -62,6 +68,12 @@ def _is_full(folder: Path) -> bool:
     return folder.is_dir() and shutil.disk_usage(folder).free < _NEARLY_FULL
 
 
+def _written(sandbox: Sandbox) -> dict[str, int]:
+    """Return when the files were last written, on the monotonic clock."""
+    offset, files = time.time_ns() - time.monotonic_ns(), itertools.islice(changed_files(sandbox), _MOST_FILES)
+    return {path: status.st_ctime_ns - offset for path, status in files if is_written(status)}
+
+
 class Run:
     def __init__(self, job: Job, request: Start, folder: Path) -> None:
         self._job, self._request, self._folder = job, request, folder
@@ -82,6 +94,8 @@ class Run:
             for folder in self._watched:
                 folder.mkdir(exist_ok=True)
             (self._folder / INTACT).touch()
+            if self._request.sandbox:
+                self._request.sandbox = with_the_best_way(self._request.sandbox)
         except OSError:
             return Ended(self._request.number, 0, "", {}, obstacle=self._lost_scratch())
         self.done, theirs = context.Pipe()
@@ -125,6 +139,8 @@ class Run:
         if _is_full(SHARED_MEMORY):
             self._events.append(SharedMemoryFull())
         self._end_processes(others)
+        if (sandbox := self._request.sandbox) and self._folder == self._watched[0]:
+            self._events.append(Sandboxed(sandbox.way.value, int(self._began * 1e9), _written(sandbox)))
         for event in self._events:
             event.time = time.monotonic_ns()
         output = (self._earlier_output + self._output_tail())[-_KEPT_OUTPUT:].decode(errors="replace")
@@ -132,15 +148,17 @@ class Run:
 
     def discard(self, others: Sequence[Run]) -> None:
         self._end_processes(others)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        remove_tree(self._folder)
 
     def _end_processes(self, others: Sequence[Run]) -> None:
-        family = [] if self._tidy else reaping.family_of(self._leader.pid)[1:]
+        is_supervised = bool(self._request.sandbox and self._request.sandbox.way is Way.SUPERVISOR)
+        is_alone = self._tidy and not is_supervised  # A supervisor stands for the leader, which is its child.
+        family = [] if is_alone else reaping.family_of(self._leader.pid)[1:]
         self._leader.kill()
         self._leader.join()
         self._leader.close()
         self.done.close()
-        if not self._tidy:
+        if not is_alone:
             # Without fork, the launcher has a resource tracker of its own among its children.
             tracker = getattr(vars(resource_tracker)["_resource_tracker"], "_pid", None)
             reaping.end_descendants([tracker, *(other._leader.pid for other in others)], also=family)

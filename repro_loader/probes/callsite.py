@@ -13,10 +13,10 @@ from typing import Any, Literal
 Origin = Literal["harness", "python", "torch", "library", "user"]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_HARNESS = tuple(os.path.join(_PACKAGE, name, "") for name in ("discovery", "engine", "probes", "scenario", "trace"))
+_HARNESS = tuple(
+    os.path.join(_PACKAGE, name, "") for name in ("discovery", "engine", "probes", "sandbox", "scenario", "trace")
+)
 _STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
-
-shadow_root = ""  # A script's modules are imported from below it, and reports name the real files.
 
 
 @functools.cache
@@ -53,7 +53,7 @@ def callers() -> Iterator[FrameType]:
 
 
 def place(filename: str, line: int) -> str:
-    return f"{filename.removeprefix(shadow_root)}:{line}"
+    return f"{filename}:{line}"
 
 
 def location(frame: FrameType) -> str:

@@ -17,13 +17,13 @@ from typing import Any
 import psutil
 
 from repro_loader.probes import hooks
-from repro_loader.probes.context import emit, here
+from repro_loader.probes.context import emit, emit_once, here
 from repro_loader.probes.hooks import Probe
 from repro_loader.probes.patching import Patches
 from repro_loader.probes.torch_private import forget_ended_workers
 from repro_loader.scenario.limits import CENSUSES
 from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import Census
+from repro_loader.trace.events import Census, SideEffect
 
 SHARED_MEMORY = Path("/dev/shm")
 SEGMENTS = "segments"  # the file that lists the shared memory that a run has made
@@ -131,6 +131,8 @@ class CensusProbe(Probe):
 
 
 def _create(original: Any, segment: Any, name: Any = None, create: bool = False, *args: Any, **kwargs: Any) -> None:
+    if create and name:
+        emit_once(SideEffect())
     original(segment, name, create, *args, **kwargs)
     if create:
         with (here.folder / SEGMENTS).open("a") as listing:

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from repro_loader.probes.shadow import Shadow
 from repro_loader.probes.torch_private import worker_place
+from repro_loader.sandbox.model import Sandbox
 from repro_loader.scenario.mixture import Mixture
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.trace.events import Event
@@ -42,7 +42,7 @@ class Context:
     muted: bool = False
     can_simulate: bool = True  # devices, on this torch
     mixture: Mixture | None = None
-    shadow: Shadow | None = None  # where a script's files go
+    sandbox: Sandbox | None = None  # None where the pipeline works on the real files
     pass_id: int = 0  # the pass of a script that this spawned process was started for
 
     @property

@@ -1,6 +1,7 @@
 """Learn which libraries a target imports, and which of them can be imported once, before the ranks are forked.
 
-One that takes on something of the importing process cannot: a variable of `torchrun`, a thread or a semaphore.
+One that takes on something of the importing process cannot: a variable of `torchrun`, a thread or a semaphore. Nor can
+one that writes to the project, since the launcher has no sandbox.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import synchronize
 from traceback import walk_stack
 from typing import Any
@@ -24,6 +25,8 @@ import numpy.random
 from repro_loader.probes.callsite import callers, first_caller, origin, origin_of
 from repro_loader.probes.context import emit, here
 from repro_loader.probes.patching import Patches
+from repro_loader.probes.writes import AUDITED, writes_of
+from repro_loader.sandbox.model import is_within
 from repro_loader.scenario.platform import CAN_FORK
 from repro_loader.trace.events import Imports, Library
 
@@ -66,6 +69,16 @@ class _SafetyWatch(Patches):
         self.wrap(type(os.environ), "__iter__", lambda original, variables: map(_ListedName, original(variables)))
         self.wrap(threading.Thread, "start", self._unsafe)
         self.wrap(synchronize.SemLock, "__init__", self._unsafe)
+        self._project = [os.getcwd()]
+        self.callback(self._project.clear)
+        sys.addaudithook(self._audit)  # Such a hook cannot be removed.
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if self._project and event in AUDITED:
+            with suppress(OSError, ValueError):
+                paths = [write.path for write in writes_of(event, args) if "__pycache__" not in write.path]
+                if any(is_within(path, self._project) for path in paths):
+                    self._on_unsafe()
 
     def _read_variable(self, original: Any, variables: Any, key: str) -> Any:
         asked = key in TORCHRUN_VARIABLES and not isinstance(key, _ListedName)

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 from repro_loader.probes import hooks, self_test, visibility
 from repro_loader.probes.census import CensusProbe, watching_segments
+from repro_loader.probes.checkpoints import CheckpointProbe
 from repro_loader.probes.context import Context, current_pass, emit_once, here, open_to_append, recording, write_or_exit
 from repro_loader.probes.delays import DelayProbe
 from repro_loader.probes.devices import PinningProbe, watching_devices
@@ -32,7 +33,6 @@ from repro_loader.probes.patching import Patches
 from repro_loader.probes.pickling import PickleProbe
 from repro_loader.probes.prefilling import PrefillProbe
 from repro_loader.probes.reads import ReadProbe
-from repro_loader.probes.redirection import redirecting_files
 from repro_loader.probes.reread import RereadProbe
 from repro_loader.probes.rewinds import RewindProbe
 from repro_loader.probes.sections import marking_named_sections, watching_sections
@@ -41,6 +41,7 @@ from repro_loader.probes.side_effects import watching_side_effects
 from repro_loader.probes.simulation import simulating_devices
 from repro_loader.probes.sources import SourceProbe
 from repro_loader.probes.values import ValueProbe
+from repro_loader.probes.writes import watching_writes
 from repro_loader.trace.events import ProbeFailed
 
 STACK_SIGNAL = getattr(signal, "SIGUSR2", None)
@@ -61,6 +62,7 @@ _PROBES = (
     GlobalStateProbe,
     PrefillProbe,
     ReadProbe,
+    CheckpointProbe,
 )
 
 # A run's processes are thrown away with it, so their probes stay on.
@@ -74,8 +76,7 @@ def install(context: Context) -> None:
     here.can_simulate = not doubts["devices"]
     for probe in filter(doubts.get, doubts):
         emit_once(ProbeFailed(probe, doubts[probe]))
-    if context.shadow:
-        active.enter_context(redirecting_files(context.shadow))
+    active.enter_context(watching_writes())
     # The worker count is the harness's choice, and so is the lack of a device.
     warnings.filterwarnings("ignore", "This DataLoader will create|'pin_memory' argument is set as true")
     recorders = [watching_side_effects(), watching_seeds(), watching_locks(), watching_sections(), watching_segments()]

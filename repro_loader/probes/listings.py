@@ -55,12 +55,8 @@ class ListingProbe(Probe):
         patches = lasting.enter_context(Patches())
         patches.wrap(os, "listdir", lambda original, *args, **kwargs: _reversed(original(*args, **kwargs)))
         patches.wrap(os, "scandir", _scandir)
-        rebind_in_pathlib(patches, {"listdir": os.listdir, "scandir": os.scandir})
-
-
-def rebind_in_pathlib(patches: Patches, functions: dict[str, Any]) -> None:
-    """In Python 3.10, and again from 3.13, `Path` goes through references that were bound at import."""
-    for holder in (getattr(pathlib, "_NormalAccessor", None), getattr(glob, "_StringGlobber", None)):
-        for name, function in functions.items():
-            if inspect.isbuiltin(inspect.unwrap(getattr(holder, name, object))):
-                patches.set(holder, name, staticmethod(function))
+        # In Python 3.10, and again from 3.13, `Path` goes through references that were bound at import.
+        for holder in (getattr(pathlib, "_NormalAccessor", None), getattr(glob, "_StringGlobber", None)):
+            for name in ("listdir", "scandir"):
+                if inspect.isbuiltin(inspect.unwrap(getattr(holder, name, object))):
+                    patches.set(holder, name, staticmethod(getattr(os, name)))

@@ -94,7 +94,5 @@ def scripts() -> bool:
     with Patches() as patches:
         torch_private.skip_backward_passes(patches)  # A real one may start threads, which no fork survives.
         torch_private.hook_training(patches, noting("call"), lambda: seen.append("backward"))
-        patches.wrap(torch.serialization, torch_private.ZIP_WRITER, noting("save"))
         torch.nn.Identity()(torch.ones((), requires_grad=True)).backward()
-        torch.save(0, io.BytesIO())
-    return seen == ["call", "backward", "save"]
+    return seen == ["call", "backward"]

@@ -1,4 +1,4 @@
-"""See the pipeline reach outside its run, which keeps runs from going side by side, and take its reads for progress."""
+"""See the pipeline use a socket, which keeps runs from going side by side, and take its reads for progress."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from repro_loader.probes.context import emit_once, heartbeat, here
 from repro_loader.trace.events import SideEffect
 
 _READS = frozenset(("open", "os.scandir", "os.listdir"))
-_WRITES = frozenset(("open", "socket.connect", "socket.bind", "sqlite3.connect"))
-_WATCHED = _READS | _WRITES | {"import"}
+_SOCKETS = frozenset(("socket.connect", "socket.bind"))
+_WATCHED = _READS | _SOCKETS | {"import"}
 _MOST_PATHS = 1 << 20
 
 _opened: set[int] = set()  # a slot for the name of each file that this very process has opened
@@ -36,7 +36,6 @@ def is_inherited(path: str) -> bool:
 @contextmanager
 def watching_side_effects() -> Iterator[None]:
     watching = True
-    own = (str(here.folder), str(here.meeting), "/dev/", "/proc/")
     visited: set[int] = set()
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
@@ -44,16 +43,16 @@ def watching_side_effects() -> Iterator[None]:
             return
         if event == "open" and not here.in_rank:
             _opened.add(_slot(os.path.realpath(args[0]) if os.path.islink(args[0]) else args[0]))
-        if event not in _WRITES or (event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR)):
-            # A slow import or a long scan is no hang. Asking for the same name again and again may be one.
-            if (slot := hash(str(args[0])) % _MOST_PATHS) not in visited:
-                visited.add(slot)
-                heartbeat()
+        if event in _SOCKETS:
+            frame = first_caller()
+            if not (frame and frame.f_globals.get("__name__", "").startswith("multiprocessing.")):
+                emit_once(SideEffect())
             return
-        frame = first_caller()
-        inner = frame and frame.f_globals.get("__name__", "").startswith(("multiprocessing.", "importlib."))
-        if not inner and not str(args[0]).startswith(own):
-            emit_once(SideEffect())
+        # A slow import or a long scan is no hang. Asking for the same name again and again may be one.
+        only_reads = event != "open" or not args[2] & (os.O_WRONLY | os.O_RDWR)
+        if only_reads and (slot := hash(str(args[0])) % _MOST_PATHS) not in visited:
+            visited.add(slot)
+            heartbeat()
 
     sys.addaudithook(audit)  # such a hook cannot be removed
     try:

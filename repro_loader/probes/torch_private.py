@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, dataloader, get_worker_info
 from repro_loader.probes.patching import Patches
 
 PARSE_TO = getattr(torch._C._nn, "_parse_to", None)  # reads the arguments of `Module.to`
-ZIP_WRITER = "_open_zipfile_writer"  # in `torch.serialization`; it is given the path of every `torch.save`
+
 
 Around = Callable[[Callable[[], Any]], Any]  # runs around each `next` of a pass
 

@@ -97,6 +97,8 @@ def totals(report: Report) -> str:
         found += f"{counted(len(report.unmet), 'requirement')} not met, "
     if gaps := _gaps(report):
         checks += f"; {', '.join(gaps)} went unchecked"
+    if any(trace.is_unprotected for trace in report.traces):
+        checks += "; this system cannot keep compiled code or other programs from changing your files"
     return f"{found}{checks} ({counted(len(report.traces), 'run')} in {report.seconds:.1f} s, seed {report.seed})"
 
 

@@ -28,7 +28,7 @@ from repro_loader.scenario.profiles import PROFILES
 from repro_loader.scenario.scenario import Scenario
 from repro_loader.wording import did_you_mean
 
-_OF_SCRIPTS = ("loader", "restart_args", "in_place")
+_OF_SCRIPTS = ("loader", "restart_args")
 
 # As text, these name something that the ranks load.
 NAMED_BY_FILE = ("setup", "source", "invariant")
@@ -121,7 +121,7 @@ class Options:
     restart_args: str | None = _option(
         None, shell_words, "ARGS", "also restart the script from its checkpoint, with these arguments added"
     )
-    in_place: bool = _option(False, flag, "", "let the script write to the real files")
+    in_place: bool = _option(False, flag, "", "let the runs write to the real files")
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Options:

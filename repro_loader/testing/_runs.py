@@ -18,6 +18,7 @@ from repro_loader.engine.adapters import takes_env
 from repro_loader.engine.job import name_of
 from repro_loader.errors import CheckFailed, NotChecked, UsageError
 from repro_loader.investigation.checking import investigate
+from repro_loader.sandbox.real_folders import sharing_folders
 from repro_loader.scenario.env import Env
 from repro_loader.scenario.options import Options
 from repro_loader.trace.events import Failure
@@ -40,7 +41,7 @@ def run_on_ranks(function: Callable[..., Any], **options: Any) -> list[Any]:
     """Call `function(env)` or `function()` on each rank of a process group, and return the results by rank."""
     if not callable(function) or inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
         raise UsageError(f"expected a plain function that returns its result, got {function!r}")
-    with tempfile.TemporaryDirectory(prefix="repro-loader-results-") as name:
+    with tempfile.TemporaryDirectory(prefix="repro-loader-results-") as name, sharing_folders([Path(name)]):
         folder = Path(name)
         try:
             trace = api.record(functools.partial(_call_in_rank, function, folder), **options)

@@ -41,7 +41,7 @@ class Snapshot:
                     for row in stored["batches"]
                 ]
                 return cls(dict(stored["settings"]), dict(stored["versions"]), rows, int(stored["format"]))
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise UsageError(f"the snapshot {path} cannot be read ({type(error).__name__}: {error})") from None
         raise UsageError(
             f"the snapshot {path} has format {stored['format']!r}, and this version reads 1 to {DIGEST_VERSION}"

@@ -632,4 +632,28 @@ class Imports(Event):
 
 @dataclass
 class SideEffect(Event):
-    """The pipeline wrote a file or used a socket, so two runs at once could disturb each other."""
+    """The pipeline wrote a real file or used a socket, so two runs at once could disturb each other."""
+
+
+@dataclass
+class Sandboxed(Event):
+    way: str  # overlay, supervisor, Landlock or unenforced
+    began: int  # when the run did, on the clock of `time`
+    written: dict[str, int]  # for the first files that it left, when each was last written
+
+
+@dataclass
+class WriteRefused(Event):
+    """The sandbox could not take a write."""
+
+    path: str  # "" where only the writer's error is known, which then stands as the call
+    call: str
+    reason: str
+    site: str = ""
+    may_only_read: bool = False  # The file was opened for both, and can still be read.
+
+    @property
+    def explanation(self) -> str:
+        what = f"its write to {self.path}" if self.path else "a write"
+        call = f"{self.call}, at {self.site}" if self.site else self.call
+        return f"{what} was refused ({call}): {self.reason}; --in-place lets it write to the real files"

@@ -29,8 +29,10 @@ from repro_loader.trace.events import (
     Placed,
     ProbeFailed,
     Sample,
+    Sandboxed,
     Saved,
     SectionVisit,
+    WriteRefused,
     Yielded,
 )
 from repro_loader.trace.passes import Pass, arrange
@@ -38,7 +40,18 @@ from repro_loader.trace.passes import Pass, arrange
 E = TypeVar("E", bound=Event)
 
 # These concern a script's whole run, even where they happen within a pass of one loader.
-_OF_THE_RUN = (Failure, Imports, ProbeFailed, SectionVisit, LockWait, DeviceUse, NoSuchDevice, Saved, Footprint)
+_OF_THE_RUN = (
+    Failure,
+    Imports,
+    ProbeFailed,
+    SectionVisit,
+    LockWait,
+    DeviceUse,
+    NoSuchDevice,
+    Saved,
+    Footprint,
+    WriteRefused,
+)
 
 
 class Delivery(NamedTuple):
@@ -100,6 +113,11 @@ class Trace:
     @property
     def completed(self) -> bool:
         return bool(self.of(Finished)) and not self.of(Failure) and not self.of(Hang)
+
+    @property
+    def is_unprotected(self) -> bool:
+        """Whether the user's files were to stay as they were, and the system could not enforce that."""
+        return any(each.way == "unenforced" for each in self.of(Sandboxed))
 
     @property
     def truncated(self) -> bool:

@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import pkgutil
 import sys
-import tempfile
 import time
 import types
 from collections.abc import Callable
@@ -22,7 +21,6 @@ from repro_loader.engine.scripts.watching import Watcher
 from repro_loader.engine.segments import Segment
 from repro_loader.errors import UsageError
 from repro_loader.probes import install, simulation
-from repro_loader.probes.callsite import origin
 from repro_loader.probes.context import emit, here, stop_recording
 from repro_loader.probes.patching import Patches
 from repro_loader.scenario.env import Skip
@@ -73,14 +71,6 @@ class ScriptRun:
     # Starting
 
     def _execute(self) -> None:
-        if shadow := here.shadow:
-            sys.path[:] = [
-                shadow.place_of(entry) if _is_projects(entry, shadow.project) else entry for entry in sys.path
-            ]
-            os.environ["TMPDIR"] = tempfile.tempdir = shadow.place_of(tempfile.gettempdir())
-            os.chdir(shadow.project)
-            os.environ["PWD"] = os.getcwd()
-            sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"
         self._code = self._find_module() if self._script.is_module else self._read_file()
         # Spawned workers send back the script's classes under the second name.
         sys.modules["__main__"] = sys.modules["__mp_main__"] = self._main
@@ -91,7 +81,7 @@ class ScriptRun:
         exec(self._code, vars(self._main))
 
     def _read_file(self) -> types.CodeType:
-        path = here.shadow.place_of(self._script.path) if here.shadow else os.path.abspath(self._script.path)
+        path = os.path.abspath(self._script.path)
         self._main.__file__, sys.argv = path, [self._script.path]
         sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
         with open(path, "rb") as file:
@@ -181,7 +171,3 @@ class ScriptRun:
         else:
             self._markers.mark("failed")
         wait_to_be_killed()
-
-
-def _is_projects(entry: str, project: str) -> bool:
-    return os.path.join(entry, "").startswith(os.path.join(project, "")) and origin(os.path.join(entry, "")) == "user"

@@ -1,0 +1,1 @@
+"""Keep the user's files as they were, whoever writes."""

@@ -1,0 +1,110 @@
+"""Start a supervisor, and serve the calls of the processes below it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import select
+import signal
+import socket
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from repro_loader.sandbox import linux
+from repro_loader.sandbox.model import Sandbox
+from repro_loader.sandbox.supervisor import seccomp
+from repro_loader.sandbox.supervisor.calls import ABSENT, HELD, AnsweredLater, Calls
+from repro_loader.sandbox.supervisor.view import Refusal, View
+from repro_loader.trace.events import WriteRefused
+from repro_loader.trace.files import encode, event_file
+
+_NAMES = {number: name for name, number in linux.NUMBERS.items()}
+
+
+def go_on_under_a_supervisor(sandbox: Sandbox) -> None:
+    """This returns in a child. The parent supervises it, since only an ancestor may always read a caller's memory."""
+    ours, theirs = socket.socketpair()
+    if child := os.fork():
+        theirs.close()
+        try:
+            for listener in socket.recv_fds(ours, 1, 1)[1]:  # There is none if the system does not allow it.
+                _supervise(sandbox, child, listener)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os.kill(child, signal.SIGKILL)
+            os._exit(1)
+    listener = seccomp.hold_back(HELD, ABSENT)
+    socket.send_fds(theirs, [b"."], [listener])
+    os.close(listener)
+    ours.close()
+    theirs.close()
+    _restart_calls_after_a_child_ends()
+
+
+def _restart_calls_after_a_child_ends() -> None:
+    """A signal fails a call that still waits to be heard, and nothing expects that of `stat`.
+
+    torch handles SIGCHLD, so each worker that ends could do that to its rank.
+    """
+    original = signal.signal
+
+    def handle(number: Any, handler: Any) -> Any:
+        former = original(number, handler)
+        if number == signal.SIGCHLD:
+            signal.siginterrupt(number, False)
+        return former
+
+    signal.signal = handle  # type: ignore[assignment]
+
+
+def _supervise(sandbox: Sandbox, child: int, listener: int) -> NoReturn:
+    """End as the child does, so that the supervisor can stand for it."""
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
+        signal.signal(number, signal.SIG_IGN)  # The run may signal its whole process group.
+    seccomp.hasten(listener)
+    supervisor, waiting = _Supervisor(sandbox), select.poll()
+    waiting.register(listener, select.POLLIN)
+    waiting.register(os.pidfd_open(child), select.POLLIN)
+    while waiting.poll() == [(listener, select.POLLIN)]:
+        with suppress(FileNotFoundError):  # The caller has been killed.
+            supervisor.serve(seccomp.HeldCall(listener))
+    if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) < 0:
+        with suppress(OSError):
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    os._exit(code)
+
+
+class _Supervisor:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._events = event_file(Path(sandbox.folder).parent, os.getpid())
+        self._calls = Calls(View(sandbox), self._note_read_only)
+        self._noted: set[str] = set()
+
+    def serve(self, call: seccomp.HeldCall) -> None:
+        name = _NAMES[call.number]
+        try:
+            call.answer(self._calls.answer(call, name))
+        except AnsweredLater:
+            pass
+        except Refusal as refusal:
+            self._emit(WriteRefused(refusal.args[0], name, refusal.args[1]))
+            os._exit(1)  # The run shows nothing any more, and might try again for ever.
+        except OSError as failure:
+            call.answer(-(failure.errno or errno.EIO))
+        except (OverflowError, ValueError):
+            call.answer(-errno.EFAULT)
+
+    def _note_read_only(self, path: str, reason: str) -> None:
+        if path not in self._noted:
+            self._noted.add(path)
+            self._emit(WriteRefused(path, "open", reason, may_only_read=True))
+
+    def _emit(self, event: WriteRefused) -> None:
+        event.time = time.monotonic_ns()
+        with self._events.open("ab") as file:
+            file.write(encode(event))
