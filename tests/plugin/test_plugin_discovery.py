@@ -104,3 +104,12 @@ def test_marker(suite, run):
     assert "expected a reason for each finding" in result.failure("test_no_reason")
     assert "did you mean 'workers'?" in result.failure("test_unknown_option")
     result.assert_outcomes(passed=5, errors=4)
+
+
+@pytest.mark.slow
+def test_files_are_there_for_the_check_and_stay_as_the_tests_left_them(pytester, suite, run):
+    suite("files")
+    result = run(*QUICK, "--repro-loader-delays=off")
+    result.assert_outcomes(passed=4, errors=2)
+    assert result.findings == {"test_plain": {"shard-overlap"}, "test_async": {"shard-overlap"}}
+    assert (pytester.path / "reads.log").read_text() == "..."

@@ -2,6 +2,7 @@ import json
 import os
 
 import pytest
+from pytest_repro_loader.snapshots import path_of
 
 from repro_loader import UsageError
 from repro_loader.testing._snapshot_file import Row, Snapshot
@@ -25,6 +26,24 @@ FORMAT_1 = """{
   ]
 }
 """  # noqa: E501
+
+
+def test_a_snapshot_that_is_nested_too_deeply_cannot_be_read(tmp_path):
+    (path := tmp_path / "deep.json").write_text("[" * 100_000)
+    with pytest.raises(UsageError, match="cannot be read"):
+        Snapshot.read(path)
+
+
+def test_ids_that_differ_only_in_case_get_files_of_their_own_and_a_stored_file_keeps_its_name(pytester):
+    items = pytester.getitems(
+        "import pytest\n@pytest.mark.parametrize('mode', ['rgb', 'RGB', 'L'])\ndef test(mode): pass"
+    )
+    lower, upper, alone = paths = [path_of(item, "") for item in items]
+    assert (len({path.name.lower() for path in paths}), alone.name) == (3, "test[L].json")
+    lower.parent.mkdir(parents=True)
+    (stored := upper.with_name("test[RGB].json")).touch()
+    items[0].session.items[:] = items[:1]
+    assert [path_of(item, "") for item in items] == [lower, stored, alone]
 
 
 def contents(folder):

@@ -98,6 +98,10 @@ class Calls:
         """Tell whether the kernel may make a change as it stands."""
         return found.is_plain and self._view.sandbox.is_real(found.path)
 
+    def _is_protected(self, found: Found) -> bool:
+        """Tell whether it is one of the user's files, which the run has not changed."""
+        return found.place != self._view.own_place(found.path) and not self._view.sandbox.is_real(found.path)
+
     # Opening
 
     def openat(self, folder: int, name: int, flags: int, mode: int) -> int | None:
@@ -117,6 +121,8 @@ class Calls:
         elif found.is_plain and not flags & _WRITES:
             return None
         elif stat.S_ISFIFO(found.mode):
+            if flags & _WRITES and self._is_protected(found):
+                raise Refusal(found.path, "it is a pipe that leads out of the run")
             threading.Thread(target=_open_a_pipe, args=(self._call, found.place, flags), daemon=True).start()
             raise AnsweredLater
         else:
@@ -125,8 +131,7 @@ class Calls:
 
     def _to_change(self, found: Found, flags: int) -> tuple[str, int]:
         require_access(found.place)
-        is_a_real_one = found.place != self._view.own_place(found.path) and not self._view.sandbox.is_real(found.path)
-        if flags & _WRITES == os.O_RDWR and is_a_real_one and is_too_large(os.stat(found.place)):
+        if flags & _WRITES == os.O_RDWR and self._is_protected(found) and is_too_large(os.stat(found.place)):
             # Databases are opened this way also by those who only read them.
             self._on_read_only(found.path, TOO_LARGE)
             return found.place, flags & ~os.O_RDWR

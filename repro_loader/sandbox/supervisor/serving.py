@@ -32,6 +32,8 @@ def go_on_under_a_supervisor(sandbox: Sandbox) -> None:
         try:
             for listener in socket.recv_fds(ours, 1, 1)[1]:  # There is none if the system does not allow it.
                 _supervise(sandbox, child, listener)
+        except Refusal:  # The run shows nothing any more, and might try again for ever.
+            pass
         except BaseException:
             traceback.print_exc()
         finally:
@@ -93,7 +95,7 @@ class _Supervisor:
             pass
         except Refusal as refusal:
             self._emit(WriteRefused(refusal.args[0], name, refusal.args[1]))
-            os._exit(1)  # The run shows nothing any more, and might try again for ever.
+            raise
         except OSError as failure:
             call.answer(-(failure.errno or errno.EIO))
         except (OverflowError, ValueError):
