@@ -17,7 +17,7 @@ from repro_loader import reference
 from repro_loader.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 LIBRARIES = ("lightning", "datasets", "webdataset", "transformers", "accelerate", "torchdata")
 # For the tests that a page shows no command for.
 BRIEFLY = "pytest --repro-loader-ranks=2 --repro-loader-workers=2 --repro-loader-delays=off"

@@ -260,7 +260,7 @@ def test_where_nothing_is_enforced_the_last_line_says_so(elsewhere):
 
 
 def test_a_kill_leaves_nothing_on_a_system_that_forbids_mounts(elsewhere, pipe):
-    source = f"def build(env): os.remove('last.pt'), open('new', 'w'), open({str(pipe)!r}, 'w').close(), os.system('sleep 999')"
+    source = f"def build(env): os.system('rm last.pt; touch new; true > {pipe}; sleep 999')"
     listener = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
     with subprocess.Popen(restricted(Way.SUPERVISOR, "check", target(source)), stdout=subprocess.PIPE) as process:
         try:
