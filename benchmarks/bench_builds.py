@@ -37,7 +37,7 @@ def main() -> None:
     for build, (profile, limit) in itertools.product((plain, resumable), (("quick", 10), ("standard", 20))):
         with tempfile.TemporaryDirectory() as folder:
             log = Path(folder, "builds")
-            report = check(functools.partial(slowly, build=build, log=log), profile=profile)
+            report = check(functools.partial(slowly, build=build, log=log), profile=profile, in_place=True)
             builds = len(log.read_text())
         assert not report.findings, report
         print(f"{build.__name__:10}{profile:9}{len(report.traces):3} runs, {builds} builds; {against(builds, limit)}")

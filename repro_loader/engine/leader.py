@@ -42,6 +42,10 @@ def leader_main(job: Job, request: Start, folder: Path, launcher: Connection, un
             connection.close()
         if hasattr(os, "setsid"):
             os.setsid()  # code that signals its own process group then reaches this run alone
+        _capture_output(folder / OUTPUT)
+        if request.sandbox:
+            enter(request.sandbox, joins=bool(request.part and request.part.number), on_end=launcher.send)
+        reaping.adopt_orphans()
         launcher.send(_lead(job, request, folder) and not reaping.has_children())
         # Stays until it is ended, so that the run's processes can be told from those of other runs.
         launcher.poll(None)
@@ -54,10 +58,6 @@ def leader_main(job: Job, request: Start, folder: Path, launcher: Connection, un
 def _lead(job: Job, request: Start, folder: Path) -> bool:
     """Return whether the run got to its end."""
     scenario = request.scenario
-    _capture_output(folder / OUTPUT)
-    if request.sandbox:
-        enter(request.sandbox, joins=bool(request.part and request.part.number))
-    reaping.adopt_orphans()
     _forget_exit_handlers()
     _forget_resource_tracker()
     multiprocessing.set_start_method(scenario.start, force=True)  # `setup` must make locks of the right kind

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import signal
+import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
@@ -72,6 +73,13 @@ def end_descendants(spared: Collection[int | None] = (), also: Iterable[psutil.P
             psutil.wait_procs(cleaners, timeout=_CLEANER_SECONDS)
             patient = False
         _kill([process for process in remaining if process not in cleaners])
+
+
+def end_and_let_cleaners_finish(processes: Collection[psutil.Process]) -> None:
+    cleaners, deadline = list(filter(_is_cleaner, processes)), time.monotonic() + _CLEANER_SECONDS
+    _kill([process for process in processes if process not in cleaners])
+    while any(map(_is_cleaner, cleaners)) and time.monotonic() < deadline:  # One that has ended has no command line.
+        time.sleep(0.002)
 
 
 def _kill(victims: list[psutil.Process]) -> None:

@@ -107,11 +107,14 @@ class Run:
         return None
 
     def is_over(self) -> bool:
+        code = None
         with suppress(EOFError, ConnectionError):
             if self.done.poll():
-                self._tidy = self.done.recv()
-                return True
-        if (code := self._leader.exitcode) is not None:
+                if isinstance(answer := self.done.recv(), bool):
+                    self._tidy = answer
+                    return True
+                code = answer  # A supervisor tells how the leader ended.
+        if code is not None or (code := self._leader.exitcode) is not None:
             self._events.append(Failure("setup", f"the process {reaping.describe_exit(code)}", kind="died"))
             return True
         if time.monotonic() - self._ticked < TICK:
@@ -154,6 +157,8 @@ class Run:
         is_supervised = bool(self._request.sandbox and self._request.sandbox.way is Way.SUPERVISOR)
         is_alone = self._tidy and not is_supervised  # A supervisor stands for the leader, which is its child.
         family = [] if is_alone else reaping.family_of(self._leader.pid)[1:]
+        if is_supervised:  # The cleaners among them can do nothing once the supervisor is gone.
+            reaping.end_and_let_cleaners_finish(family)
         self._leader.kill()
         self._leader.join()
         self._leader.close()

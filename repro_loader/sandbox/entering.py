@@ -31,8 +31,11 @@ def with_the_best_way(sandbox: Sandbox) -> Sandbox:
         sandbox = dataclasses.replace(sandbox, ways=sandbox.ways[1:])
 
 
-def enter(sandbox: Sandbox, *, joins: bool = False) -> None:
-    """`joins` says that another process enters too, and makes the view that the two share."""
+def enter(sandbox: Sandbox, *, joins: bool = False, on_end: Callable[[int], object] = os._exit) -> None:
+    """`joins` says that another process enters too, and makes the view that the two share.
+
+    Under a supervisor this returns in a child, and the process that called gets the child's exit code in `on_end`.
+    """
     os.makedirs(sandbox.changes, exist_ok=True)
     sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"  # No later run would find it.
     if sandbox.way is Way.OVERLAY:
@@ -43,7 +46,7 @@ def enter(sandbox: Sandbox, *, joins: bool = False) -> None:
         # This refuses whatever the supervisor does not hear of, or gets wrong.
         if landlock.version() >= landlock.ALLOWS_MOVES:
             landlock.restrict_writes_to(sandbox.real)
-        go_on_under_a_supervisor(sandbox)
+        go_on_under_a_supervisor(sandbox, on_end)
     else:
         os.makedirs(temporary := os.path.join(sandbox.folder, "tmp"), exist_ok=True)
         os.environ["TMPDIR"] = tempfile.tempdir = temporary

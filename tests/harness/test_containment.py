@@ -19,6 +19,7 @@ from harness_parts import Rows, found, judge, sharded
 
 from repro_loader import Scenario, record
 from repro_loader.investigation.checking import investigate
+from repro_loader.sandbox.model import Way
 from repro_loader.scenario.options import Options
 
 HERE = Path(__file__).parent
@@ -56,10 +57,14 @@ def is_running(pid):
         return False
 
 
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("fault", [*CRASHES, *HANGS, *HARMLESS])
-def test_a_fault_is_contained(fault, place, tmp_path, monkeypatch):
-    for name, value in {"PLACE": place, "FAULT": fault, "TAKEN": tmp_path / "taken"}.items():
+CASES = [(fault, place, Way.OVERLAY) for fault in (*CRASHES, *HANGS, *HARMLESS) for place in PLACES]
+CASES += [(fault, "fetch", Way.SUPERVISOR) for fault in ("killed", "deadlock", "children and threads", "chdir")]
+
+
+@pytest.mark.parametrize(("fault", "place", "way"), CASES, indirect=["way"])
+@pytest.mark.usefixtures("way")
+def test_a_fault_is_contained(fault, place, real_path, monkeypatch):
+    for name, value in {"PLACE": place, "FAULT": fault, "TAKEN": real_path / "taken"}.items():
         monkeypatch.setenv(name, str(value))
     harmless = fault in HARMLESS or (place == "exit" and fault in EXCEPTIONS)
     collective = fault == "skipped collective"
@@ -75,7 +80,7 @@ def test_a_fault_is_contained(fault, place, tmp_path, monkeypatch):
     else:
         assert found(report) == {"hang": "error"}, str(report)
         assert f"in {HANGS[fault]}" in "\n".join(report.findings[0].witness)
-    assert leftovers(tmp_path / "taken") == []
+    assert leftovers(real_path / "taken") == []
     assert record(range(4), epochs=1).completed
 
 
@@ -155,13 +160,14 @@ def test_a_batch_that_outlasts_the_timeout_is_no_hang_while_its_samples_come():
 
 
 SUITE = """
-import threading
+import os, threading
 
 def build(env):
     import faults
 
     faults.take_resources()
-    with open("fifo", "w") as fifo:
+    open("written", "w").close()
+    with open(os.environ["TORCH_HOME"] + "/fifo", "w") as fifo:
         fifo.write("stuck")
     threading.Event().wait()
 
@@ -171,17 +177,17 @@ def test_stuck(repro):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_nothing_outlives_pytest(ending, tmp_path, scratch):
-    os.mkfifo(tmp_path / "fifo")
+def test_nothing_outlives_pytest(ending, tmp_path, tmp_path_factory, scratch):
+    os.mkfifo((cache := tmp_path_factory.mktemp("cache")) / "fifo")  # A download cache stays real.
     (tmp_path / "test_stuck.py").write_text(SUITE)
     shutil.copy(HERE / "faults.py", tmp_path)
-    variables = {**os.environ, "TMPDIR": str(scratch), "TAKEN": str(tmp_path / "taken")}
+    variables = {**os.environ, "TMPDIR": str(scratch), "TORCH_HOME": str(cache), "TAKEN": str(cache / "taken")}
     # A shell starts its background jobs with Ctrl-C ignored.
     code = "import pytest, signal; signal.signal(signal.SIGINT, signal.default_int_handler); pytest.main()"
     with subprocess.Popen([sys.executable, "-c", code], env=variables, cwd=tmp_path) as host:
-        assert (tmp_path / "fifo").read_text() == "stuck"
+        assert (cache / "fifo").read_text() == "stuck"
         family = psutil.Process(host.pid).children(recursive=True)
         host.send_signal(ending)
     _, alive = psutil.wait_procs(family, timeout=30)
     assert [process for process in alive if is_running(process.pid)] == []
-    assert (leftovers(tmp_path / "taken"), list(scratch.iterdir())) == ([], [])
+    assert (leftovers(cache / "taken"), list(scratch.iterdir()), (tmp_path / "written").exists()) == ([], [], False)

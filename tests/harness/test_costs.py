@@ -26,15 +26,15 @@ def correct(env):
 
 
 @pytest.mark.parametrize(("profile", "most"), [("quick", 10), ("standard", 20)])
-def test_a_slow_pipeline_is_built_few_times(profile, most, slow_builds, tmp_path):
+def test_a_slow_pipeline_is_built_few_times(profile, most, slow_builds, real_path):
     def build(env):
-        with (tmp_path / "builds").open("a") as log:
+        with (real_path / "builds").open("a") as log:
             log.write(".")
         return sharded(Rows(), env, pin_memory=True)
 
     report = check(build, profile=profile, require="coverage,determinism,wrong-pin-device,mutated-source,leak")
     assert (report.ok, found(report)) == (True, {}), str(report)
-    assert len((tmp_path / "builds").read_text()) <= most
+    assert len((real_path / "builds").read_text()) <= most
 
 
 class Counted:
@@ -161,17 +161,17 @@ def test_a_slow_check_says_how_long_it_expects_to_take(monkeypatch, capsys):
     assert "the whole check would take about" in capsys.readouterr().err
 
 
-def test_a_run_that_would_not_fit_in_memory_is_refused_before_it_starts(monkeypatch, tmp_path):
+def test_a_run_that_would_not_fit_in_memory_is_refused_before_it_starts(monkeypatch, real_path):
     monkeypatch.setattr(memory, "available", lambda: memory.RESERVE + 900 * 2**20)
 
     def build(env):
-        (tmp_path / f"{env.world_size} ranks").touch()
+        (real_path / f"{env.world_size} ranks").touch()
         data = Rows()
         data.table = torch.ones(600 * 2**20, dtype=torch.uint8)
         return sharded(data, env)
 
     report = judge(build, "coverage", workers=0)
-    assert [file.name for file in tmp_path.iterdir()] == ["1 ranks"]
+    assert [file.name for file in real_path.iterdir()] == ["1 ranks"]
     assert (found(report), check_named(report, "shard-overlap").status) == ({}, "not-checked")
     assert "GB of memory, and 1.4 GB is free" in str(report)
 

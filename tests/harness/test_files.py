@@ -16,7 +16,6 @@ from script_parts import HEAD, check_script
 
 from repro_loader import Scenario, check, record
 from repro_loader.cli import display
-from repro_loader.engine import sandboxes
 from repro_loader.sandbox.model import LARGEST_COPY, Way
 from repro_loader.trace.events import Sandboxed
 
@@ -75,13 +74,6 @@ def elsewhere(project):
     before = contents(project.parent)
     yield str(outside)
     assert contents(project.parent) == before
-
-
-@pytest.fixture
-def way(request, monkeypatch):
-    """Make this the best way that a run may use."""
-    monkeypatch.setattr(sandboxes, "WAYS", sandboxes.WAYS[sandboxes.WAYS.index(request.param) :])
-    return request.param
 
 
 @pytest.fixture

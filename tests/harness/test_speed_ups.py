@@ -9,7 +9,10 @@ import pytest
 from harness_parts import Rows, found, judge, sharded
 from torch.utils.data import DataLoader, DistributedSampler
 
+from repro_loader import Scenario
 from repro_loader.engine import runner
+from repro_loader.scenario.options import Options
+from repro_loader.scenario.script import Script
 from repro_loader.trace.events import Batch
 
 TARGET = """
@@ -22,17 +25,17 @@ def build(env):
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def project(real_path, monkeypatch):
     """Install a library that logs each import, and return a target that uses it and the log."""
 
     def project(source):
-        (folder := tmp_path / "site-packages").mkdir()
-        log = tmp_path / "imports"
+        (folder := real_path / "site-packages").mkdir()
+        log = real_path / "imports"
         header = f"import os, time\nuses = value = 0\n{textwrap.dedent(source)}\n"
         (folder / "library.py").write_text(f"{header}with open({str(log)!r}, 'a') as log: log.write('.')\n")
-        (tmp_path / "target.py").write_text(TARGET)
+        (real_path / "target.py").write_text(TARGET)
         monkeypatch.syspath_prepend(folder)
-        return f"{tmp_path / 'target.py'}:build", log
+        return f"{real_path / 'target.py'}:build", log
 
     return project
 
@@ -109,10 +112,15 @@ def test_runs_side_by_side_give_the_verdict_of_runs_in_turn(cores):
     assert found(report) == {"shard-overlap": "error"}
 
 
-def test_runs_really_go_side_by_side(cores, tmp_path):
+def test_runs_really_go_side_by_side_though_they_write_one_file(cores, real_path, tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache") / "cache"
+
     def build(env):
-        (tmp_path / str(os.getpid())).mkdir()
-        while len(os.listdir(tmp_path)) == 2:  # The first run goes alone; the second hangs unless the third is alive.
+        cache.touch(exist_ok=False)
+        os.mknod(
+            real_path / str(os.getpid())
+        )  # Python does not report this call, which would make the runs take turns.
+        while len(os.listdir(real_path)) == 2:  # The first run goes alone; the second hangs unless the third is alive.
             time.sleep(0.01)
         return [1]
 
@@ -120,10 +128,24 @@ def test_runs_really_go_side_by_side(cores, tmp_path):
     assert found(judge(build, ranks=1, workers="0,2", start="fork", timeout=20)) == {}
 
 
-def test_runs_that_write_one_file_take_turns(cores, tmp_path):
+def test_runs_that_write_one_real_file_take_turns(cores, real_path):
     def build(env):
-        (tmp_path / "cache").write_text(str(env.num_workers))
+        (real_path / "cache").write_text(str(env.num_workers))
         return sharded(Rows(), env)
 
     cores(4)
     assert all(earlier[1] < later[0] for earlier, later in itertools.pairwise(spans(judge(build, ranks=1))))
+
+
+def test_the_runs_of_a_script_go_side_by_side(cores, real_path, tmp_path_factory):
+    (script := tmp_path_factory.mktemp("project") / "train.py").write_text(f"""if True:
+        import os, time, torch
+        torch.save(0, __file__ + ".pt")
+        os.mknod(f"{real_path}/{{os.getpid()}}")
+        while len(os.listdir("{real_path}")) == 2:
+            time.sleep(0.01)
+        list(torch.utils.data.DataLoader(range(4)))
+    """)
+    cores(2)
+    with runner.Runner(Script(str(script)), Options(timeout=20)) as runs:
+        assert [trace.completed for trace in runs.run(Scenario(seed=seed) for seed in range(3))] == [True] * 3

@@ -9,9 +9,10 @@ import signal
 import socket
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from repro_loader.sandbox import linux
 from repro_loader.sandbox.model import Sandbox
@@ -24,21 +25,21 @@ from repro_loader.trace.files import encode, event_file
 _NAMES = {number: name for name, number in linux.NUMBERS.items()}
 
 
-def go_on_under_a_supervisor(sandbox: Sandbox) -> None:
-    """This returns in a child. The parent supervises it, since only an ancestor may always read a caller's memory."""
+def go_on_under_a_supervisor(sandbox: Sandbox, on_end: Callable[[int], object]) -> None:
+    """This returns in a child. The parent supervises it, since only an ancestor may always read a caller's memory.
+
+    `on_end` gets the child's exit code. What the child leaves behind is still served, so that it can clean up.
+    """
     ours, theirs = socket.socketpair()
     if child := os.fork():
         theirs.close()
         try:
             for listener in socket.recv_fds(ours, 1, 1)[1]:  # There is none if the system does not allow it.
-                _supervise(sandbox, child, listener)
-        except Refusal:  # The run shows nothing any more, and might try again for ever.
-            pass
+                _Supervisor(sandbox, child).supervise(listener, on_end)
         except BaseException:
             traceback.print_exc()
         finally:
-            os.kill(child, signal.SIGKILL)
-            os._exit(1)
+            os._exit(1)  # Every held call fails from now on.
     listener = seccomp.hold_back(HELD, ABSENT)
     socket.send_fds(theirs, [b"."], [listener])
     os.close(listener)
@@ -63,31 +64,32 @@ def _restart_calls_after_a_child_ends() -> None:
     signal.signal = handle  # type: ignore[assignment]
 
 
-def _supervise(sandbox: Sandbox, child: int, listener: int) -> NoReturn:
-    """End as the child does, so that the supervisor can stand for it."""
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
-        signal.signal(number, signal.SIG_IGN)  # The run may signal its whole process group.
-    seccomp.hasten(listener)
-    supervisor, waiting = _Supervisor(sandbox), select.poll()
-    waiting.register(listener, select.POLLIN)
-    waiting.register(os.pidfd_open(child), select.POLLIN)
-    while waiting.poll() == [(listener, select.POLLIN)]:
-        with suppress(FileNotFoundError):  # The caller has been killed.
-            supervisor.serve(seccomp.HeldCall(listener))
-    if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) < 0:
-        with suppress(OSError):
-            signal.signal(-code, signal.SIG_DFL)
-        os.kill(os.getpid(), -code)
-    os._exit(code)
-
-
 class _Supervisor:
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox, child: int) -> None:
         self._events = event_file(Path(sandbox.folder).parent, os.getpid())
         self._calls = Calls(View(sandbox), self._note_read_only)
         self._noted: set[str] = set()
+        self._child, self._child_descriptor = child, os.pidfd_open(child)
 
-    def serve(self, call: seccomp.HeldCall) -> None:
+    def supervise(self, listener: int, on_end: Callable[[int], object]) -> None:
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
+            signal.signal(number, signal.SIG_IGN)  # The run may signal its whole process group.
+        seccomp.hasten(listener)
+        waiting = select.poll()
+        waiting.register(listener, select.POLLIN)
+        waiting.register(self._child_descriptor, select.POLLIN)
+        self._serve_calls(listener, waiting)
+        waiting.unregister(self._child_descriptor)
+        on_end(os.waitstatus_to_exitcode(os.waitpid(self._child, 0)[1]))
+        self._serve_calls(listener, waiting)
+
+    def _serve_calls(self, listener: int, waiting: select.poll) -> None:
+        """Return when anything else happens."""
+        while waiting.poll() == [(listener, select.POLLIN)]:
+            with suppress(FileNotFoundError):  # The caller has been killed.
+                self._serve(seccomp.HeldCall(listener))
+
+    def _serve(self, call: seccomp.HeldCall) -> None:
         name = _NAMES[call.number]
         try:
             call.answer(self._calls.answer(call, name))
@@ -95,7 +97,10 @@ class _Supervisor:
             pass
         except Refusal as refusal:
             self._emit(WriteRefused(refusal.args[0], name, refusal.args[1]))
-            raise
+            # The run shows nothing any more, and might try again for ever.
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._child_descriptor, signal.SIGKILL)
+            call.answer(-errno.EACCES)
         except OSError as failure:
             call.answer(-(failure.errno or errno.EIO))
         except (OverflowError, ValueError):

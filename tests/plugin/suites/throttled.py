@@ -15,4 +15,4 @@ def test_one_core(repro, worker_id):
         time.sleep(1)
         Path("inside").rmdir()
 
-    repro.run(stay, ranks=1)
+    repro.run(stay, ranks=1, in_place=True)
