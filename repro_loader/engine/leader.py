@@ -43,9 +43,10 @@ def leader_main(job: Job, request: Start, folder: Path, launcher: Connection, un
         if hasattr(os, "setsid"):
             os.setsid()  # code that signals its own process group then reaches this run alone
         _capture_output(folder / OUTPUT)
+        reaping.adopt_orphans()
         if request.sandbox:
             enter(request.sandbox, joins=bool(request.part and request.part.number), on_end=launcher.send)
-        reaping.adopt_orphans()
+            reaping.adopt_orphans()  # Under a supervisor, this is another process by now.
         launcher.send(_lead(job, request, folder) and not reaping.has_children())
         # Stays until it is ended, so that the run's processes can be told from those of other runs.
         launcher.poll(None)

@@ -29,6 +29,7 @@ _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _PRIVATE, _RECURSIVE_MOUNT, _RECURSIVE = 1 << 18, 1 << 14, 0x8000
 _CLONE, _FROM_DESCRIPTOR, _READ_ONLY = 1, 4, 1
 _CAPABILITIES_VERSION = 0x20080522
+_ALL_USERS = ["0", "0", "4294967295"]  # the map of the first user namespace
 _UNMAPPED = 65534  # In a user namespace, this stands for every other user and group.
 _MOST_OVERLAYS, _MOST_ENTRIES = 48, 256  # Each run pays for them.
 _MAKER = "maker"  # a link to the id of the process whose namespaces the run's other processes join
@@ -37,7 +38,9 @@ _MAKER = "maker"  # a link to the id of the process whose namespaces the run's o
 def enter(sandbox: Sandbox) -> None:
     """Raise `OSError` if the system does not allow it. The process must have no other thread."""
     tops = _folders_to_cover(sandbox)
-    as_a_user = _leave_the_namespaces()
+    _leave_the_namespaces()
+    # The root of a rootless container is a user too, and may not set the attributes that an overlay usually keeps.
+    as_a_user = Path("/proc/self/uid_map").read_text().split() != _ALL_USERS
     linux.call("mount", None, "/", None, _PRIVATE | _RECURSIVE_MOUNT, None)
     kept = {path: _detached_copy(path) for path in (*sorted(sandbox.real), *_sockets(sandbox))}
     os.chdir(sandbox.folder)
@@ -103,27 +106,28 @@ def _folders_to_cover(sandbox: Sandbox) -> list[str]:
 def _without_mounts_below(folder: str, points: Collection[str], usual: Collection[str]) -> Iterator[str]:
     if not any(point != folder and is_within(point, [folder]) for point in points):
         yield folder
-    elif any(is_within(path, [folder]) for path in usual):
+    elif below := [path for path in usual if is_within(path, [folder])]:
+        names = [name for path in below for name in Path(path).relative_to(folder).parts[:1]]
         with suppress(PermissionError), os.scandir(folder) as entries:
-            for entry in itertools.islice(entries, _MOST_ENTRIES):
-                if entry.is_dir(follow_symlinks=False):
-                    yield from _without_mounts_below(entry.path, points, usual)
+            listed = itertools.islice(entries, _MOST_ENTRIES)
+            names += [entry.name for entry in listed if entry.is_dir(follow_symlinks=False)]
+        for name in dict.fromkeys(names):
+            yield from _without_mounts_below(os.path.join(folder, name), points, usual)
 
 
 def _is_read_only(folder: str) -> bool:
     return not os.access(folder, os.X_OK) or bool(os.statvfs(folder).f_flag & os.ST_RDONLY)
 
 
-def _leave_the_namespaces() -> bool:
-    """Return whether that took a user namespace. Root does without, and so keeps its rights over others' files."""
+def _leave_the_namespaces() -> None:
+    """Root does without a user namespace, and so keeps its rights over others' files."""
     with suppress(PermissionError):
         linux.call("unshare", _NEW_MOUNTS)
-        return False
+        return
     user, group = os.geteuid(), os.getegid()
     linux.call("unshare", _NEW_MOUNTS | _NEW_USERS)
     for name, text in {"uid_map": f"{user} {user} 1", "setgroups": "deny", "gid_map": f"{group} {group} 1"}.items():
         Path("/proc/self", name).write_text(text)
-    return True
 
 
 def _sockets(sandbox: Sandbox) -> set[str]:

@@ -35,9 +35,10 @@ def test_a_snapshot_that_is_nested_too_deeply_cannot_be_read(tmp_path):
 
 
 def test_ids_that_differ_only_in_case_get_files_of_their_own_and_a_stored_file_keeps_its_name(pytester):
-    items = pytester.getitems(
-        "import pytest\n@pytest.mark.parametrize('mode', ['rgb', 'RGB', 'L'])\ndef test(mode): pass"
+    file = pytester.makepyfile(
+        "import pytest\n@pytest.mark.parametrize('mode', ['rgb', 'RGB', 'L'])\ndef test(mode): 0"
     )
+    items, _ = pytester.inline_genitems(file, "-p", "no:randomly")
     lower, upper, alone = paths = [path_of(item, "") for item in items]
     assert (len({path.name.lower() for path in paths}), alone.name) == (3, "test[L].json")
     lower.parent.mkdir(parents=True)

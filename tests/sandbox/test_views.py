@@ -19,6 +19,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from repro_loader.sandbox import linux
 from repro_loader.sandbox.entering import enter, with_the_best_way
 from repro_loader.sandbox.model import LARGEST_COPY, Sandbox, Way
 from repro_loader.sandbox.scratch import Scratch, remove_tree
@@ -81,7 +82,6 @@ class Place:
 
 def become(user):
     import repro_loader.sandbox.supervisor.serving  # noqa: F401  The stranger may not be able to read Python's files.
-    from repro_loader.sandbox import linux
 
     os.setgroups([])
     os.setgid(user)
@@ -313,6 +313,20 @@ def test_what_the_user_may_not_write_stays_unwritable(place):
         pytest.skip("root may write anything")
     os.chmod(place.project / "b", 0o444)
     assert place.run(lambda: take([("append", "b")]))[0] == "EACCES"
+
+
+def test_the_root_of_a_rootless_container_can_make_a_removed_folder_again():
+    def as_its_root(place):
+        user, group = os.geteuid(), os.getegid()
+        linux.call("unshare", 0x10000000)
+        for name, text in {"uid_map": f"0 {user} 1", "setgroups": "deny", "gid_map": f"0 {group} 1"}.items():
+            Path("/proc/self", name).write_text(text)
+        enter(place.sandbox)
+        return take([("rmtree", "a"), ("mkdir", "a"), ("list", "a")])[:3]
+
+    for place in open_place(Way.OVERLAY, "own user"):
+        fill(place.project)
+        assert place.run(lambda place=place: as_its_root(place), sandboxed=False) == [None, None, []]
 
 
 def test_a_supervisor_refuses_by_name_what_it_cannot_do(user):
