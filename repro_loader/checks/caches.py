@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from repro_loader.checks.check import Note, Statements
-from repro_loader.trace.events import Batch, Sandboxed
+from repro_loader.trace.events import Sandboxed
 from repro_loader.trace.trace import Trace
 
 _SLOW_SECONDS = 1
@@ -15,17 +15,14 @@ _LOG = re.compile(r"\.(log|out|err|lock|ya?ml)$|tfevents|/(\w+_)?logs?(/|\.\w+$|
 
 def remarks_on_caches(traces: Iterable[Trace]) -> Statements:
     seconds: dict[str, list[float]] = {}
-    for trace in traces:
-        # What a script writes once it has data are its results.
-        first_batch = next((batch.time for batch in trace.of(Batch) if trace.built.kind == "script"), float("inf"))
-        for run in trace.of(Sandboxed):
-            for path, written in run.written.items():
-                if written < first_batch and not _LOG.search(path):
-                    seconds.setdefault(path, []).append((written - run.began) / 1e9)
+    for run in (run for trace in traces for run in trace.of(Sandboxed)):
+        for path, written in run.written.items():
+            if not _LOG.search(path):
+                seconds.setdefault(path, []).append((written - run.began) / 1e9)
     # The fastest run counts, since a busy machine only ever adds time.
     repeated = [(min(times), path) for path, times in seconds.items() if len(times) > 1]
     if repeated and (slowest := max(repeated))[0] >= _SLOW_SECONDS:
         yield Note(
-            f"Each run starts from the real files, and took {slowest[0]:.0f} s or more to write {slowest[1]} again. "
+            f"Each run starts from the real files, and took over a second to write {slowest[1]} again. "
             "If that is a cache, build it once with a plain run, or let the runs keep it with --in-place."
         )

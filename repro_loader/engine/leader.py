@@ -30,8 +30,10 @@ from repro_loader.probes import install
 from repro_loader.probes.context import Context, emit, here
 from repro_loader.probes.visibility import asking_nvml
 from repro_loader.sandbox.entering import enter
+from repro_loader.sandbox.model import Sandbox
+from repro_loader.sandbox.refusals import record_refusal
 from repro_loader.scenario.platform import CAN_FORK, USUAL_START
-from repro_loader.trace.events import Failure, Finished
+from repro_loader.trace.events import Failure, Finished, WriteRefused
 from repro_loader.trace.fields import Scope
 from repro_loader.trace.files import OUTPUT
 
@@ -45,8 +47,7 @@ def leader_main(job: Job, request: Start, folder: Path, launcher: Connection, un
         _capture_output(folder / OUTPUT)
         reaping.adopt_orphans()
         if request.sandbox:
-            enter(request.sandbox, joins=bool(request.part and request.part.number), on_end=launcher.send)
-            reaping.adopt_orphans()  # Under a supervisor, this is another process by now.
+            _enter(request.sandbox, request.part, launcher)
         launcher.send(_lead(job, request, folder) and not reaping.has_children())
         # Stays until it is ended, so that the run's processes can be told from those of other runs.
         launcher.poll(None)
@@ -54,6 +55,15 @@ def leader_main(job: Job, request: Start, folder: Path, launcher: Connection, un
         traceback.print_exc()
     finally:
         os._exit(1)
+
+
+def _enter(sandbox: Sandbox, part: Part | None, launcher: Connection) -> None:
+    try:
+        enter(sandbox, joins=bool(part and part.number), on_end=launcher.send)
+    except OSError as error:  # It has worked in a trial, but the system may have run out of something since.
+        record_refusal(sandbox, WriteRefused("", str(error), "the run's sandbox could not be made"))
+        raise
+    reaping.adopt_orphans()  # Under a supervisor, this is another process by now.
 
 
 def _lead(job: Job, request: Start, folder: Path) -> bool:

@@ -16,7 +16,7 @@ from repro_loader.engine.interruption import Interrupted, interruption
 from repro_loader.engine.job import Job
 from repro_loader.engine.messages import Abort, Ended, Part, Start
 from repro_loader.engine.ports import free_port
-from repro_loader.engine.sandboxes import Sandboxes, with_refusals_for_failures
+from repro_loader.engine.sandboxes import Sandboxes, leave_out_results, with_refusals_for_failures
 from repro_loader.errors import HarnessError, UsageError
 from repro_loader.sandbox.model import Sandbox
 from repro_loader.sandbox.scratch import remove_tree
@@ -244,6 +244,8 @@ class Runner:
         output, groups = "".join(part.output for part in parts), self._options.groups(run.scenario.ranks)
         must_redo = bool(self._sandboxes and self._sandboxes.give_up_the_overlay_after(events, output))
         events = with_refusals_for_failures(events, output)
+        if self._job.script:
+            leave_out_results(events)
         trace = Trace(run.scenario, events, max(part.seconds for part in parts), output, groups)
         stacks = {who: stack for part in parts for who, stack in part.stacks.items()}
         for folder in folders:

@@ -11,7 +11,7 @@ from pathlib import Path
 from repro_loader.sandbox import overlay
 from repro_loader.sandbox.model import NO_VIEW, Sandbox, Way
 from repro_loader.sandbox.real_folders import real_folders
-from repro_loader.trace.events import Event, Failure, Hang, Sandboxed, SharedMemoryFull, WriteRefused
+from repro_loader.trace.events import Batch, Event, Failure, Hang, Sandboxed, SharedMemoryFull, WriteRefused
 
 WAYS = tuple(Way)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -36,6 +36,13 @@ class Sandboxes(ExitStack):
         if is_in_doubt := has_refused or _failure_with((*overlay.ERRORS, *_NO_ROOM), events, output) is not None:
             self._ways = tuple(way for way in WAYS if way is not Way.OVERLAY)
         return is_in_doubt
+
+
+def leave_out_results(events: Sequence[Event]) -> None:
+    """What a script writes once it has data are its results, which no cache is to be taken for."""
+    first_batch = min((event.time for event in events if isinstance(event, Batch)), default=0)
+    for run in (event for event in events if isinstance(event, Sandboxed)):
+        run.written = {path: time for path, time in run.written.items() if time < first_batch}
 
 
 def with_refusals_for_failures(events: list[Event], output: str) -> list[Event]:

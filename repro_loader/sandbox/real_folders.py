@@ -29,7 +29,9 @@ def sharing_folders(folders: Iterable[os.PathLike[str]]) -> Iterator[None]:
 @contextmanager
 def real_folders(project: str) -> Iterator[tuple[str, ...]]:
     """The kernel can only exempt a folder that exists, so a missing cache is made, and removed if it stays empty."""
-    caches = [cache for cache in _caches() if not is_within(cache, [project])]
+    # A cache in the project is among the user's files, unless the project is the whole home folder.
+    holds_home = is_within(os.path.realpath(os.path.expanduser("~")), [project])
+    caches = [cache for cache in _caches() if cache != project and (holds_home or not is_within(cache, [project]))]
     missing = sorted({each for cache in caches for each in _missing_folders(cache)})
     try:
         for folder in missing:

@@ -177,6 +177,19 @@ def test_one_note_tells_of_a_slow_cache_that_each_run_builds_again(project):
     assert notes() == []
 
 
+def test_a_scripts_slow_results_are_no_cache(project):
+    body = TRAINS + "\n        __import__('time').sleep(0.6 - epoch / 10)\n        torch.save(0, 'last.pt')"
+    assert "cache" not in check_script(body, "--ranks=1").notes
+
+
+@in_ways(Way.OVERLAY, Way.SUPERVISOR)
+@pytest.mark.parametrize(("cache", "stays"), [("../cache/torch", True), ("cache", False)])
+def test_a_download_cache_stays_real_unless_it_lies_in_the_project(project, monkeypatch, way, cache, stays):
+    monkeypatch.setenv("TORCH_HOME", str(project / cache))
+    record(target(f"def build(env): return [os.system('mkdir -p {cache} && touch {cache}/weights')]"), epochs=1)
+    assert (project / cache / "weights").exists() == stays
+
+
 @pytest.mark.parametrize("ending", ["raise KeyError(7)", "os.abort()"])
 def test_a_crash_leaves_the_files(elsewhere, ending):
     finding = check_script(f"{WRITES}\n    {ending}", "--ranks=1", arguments=[elsewhere]).only("crash")

@@ -7,20 +7,18 @@ import os
 import select
 import signal
 import socket
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from repro_loader.sandbox import linux
 from repro_loader.sandbox.model import Sandbox
+from repro_loader.sandbox.refusals import record_refusal
 from repro_loader.sandbox.supervisor import seccomp
 from repro_loader.sandbox.supervisor.calls import ABSENT, HELD, AnsweredLater, Calls
 from repro_loader.sandbox.supervisor.view import Refusal, View
 from repro_loader.trace.events import WriteRefused
-from repro_loader.trace.files import encode, event_file
 
 _NAMES = {number: name for name, number in linux.NUMBERS.items()}
 
@@ -66,7 +64,7 @@ def _restart_calls_after_a_child_ends() -> None:
 
 class _Supervisor:
     def __init__(self, sandbox: Sandbox, child: int) -> None:
-        self._events = event_file(Path(sandbox.folder).parent, os.getpid())
+        self._sandbox = sandbox
         self._calls = Calls(View(sandbox), self._note_read_only)
         self._noted: set[str] = set()
         self._child, self._child_descriptor = child, os.pidfd_open(child)
@@ -96,7 +94,7 @@ class _Supervisor:
         except AnsweredLater:
             pass
         except Refusal as refusal:
-            self._emit(WriteRefused(refusal.args[0], name, refusal.args[1]))
+            record_refusal(self._sandbox, WriteRefused(refusal.args[0], name, refusal.args[1]))
             # The run shows nothing any more, and might try again for ever.
             with suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._child_descriptor, signal.SIGKILL)
@@ -109,9 +107,4 @@ class _Supervisor:
     def _note_read_only(self, path: str, reason: str) -> None:
         if path not in self._noted:
             self._noted.add(path)
-            self._emit(WriteRefused(path, "open", reason, may_only_read=True))
-
-    def _emit(self, event: WriteRefused) -> None:
-        event.time = time.monotonic_ns()
-        with self._events.open("ab") as file:
-            file.write(encode(event))
+            record_refusal(self._sandbox, WriteRefused(path, "open", reason, may_only_read=True))
