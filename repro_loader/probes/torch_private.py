@@ -30,6 +30,7 @@ _FETCHERS = ("_utils.fetch._MapDatasetFetcher", "_utils.fetch._IterableDatasetFe
 def worker_place() -> tuple[int | None, int]:
     """Return this process's worker id, or None, and the number of workers."""
     info = get_worker_info()
+    info = getattr(info, "actual", info)  # Inside a ShardedStream, a stream is told that it is the only worker.
     return (info.id, info.num_workers) if info else (None, 0)
 
 

@@ -3,23 +3,24 @@
 This package needs only torch, NumPy and filelock. The deliberately faulty twins are in ``reference.broken``.
 """
 
-from ._distributed_sampler import DistributedSampler
-from ._elastic_sampler import ElasticSampler
-from ._fixed_workers import FixedWorkerLoader
+from ._datasets.locked import LockedDataset
+from ._datasets.mixture import Mixture
+from ._datasets.packed_tokens import PackedTokens
+from ._datasets.seeded import SeededDataset
+from ._loaders.fixed_workers import FixedWorkerLoader
+from ._loaders.policies import DispatchPolicy, broadcast, round_robin
+from ._loaders.prefetcher import Prefetcher
+from ._loaders.run_once import RunOnceLoader
+from ._loaders.worker_seeds import seed_worker
 from ._lock import SharedLock
-from ._locked_dataset import LockedDataset
-from ._mixed_sampler import MixedBatchDistributedSampler
-from ._mixture import Mixture
 from ._packed_list import PackedList
-from ._packed_tokens import PackedTokens
-from ._policies import DispatchPolicy, broadcast, round_robin
-from ._prefetcher import Prefetcher
+from ._random.slots import SlotGenerators
 from ._ranks import sync_random_seed
-from ._run_once import RunOnceLoader
-from ._seeded import SeededDataset, SeededStream
-from ._sharding import ShardedStream, shard, shard_chunks
-from ._slot_generators import SlotGenerators
-from ._worker_seeds import seed_worker
+from ._samplers.distributed import DistributedSampler
+from ._samplers.elastic import ElasticSampler
+from ._samplers.mixed import MixedBatchDistributedSampler
+from ._streams.seeded import SeededStream
+from ._streams.sharding import ShardedStream, shard, shard_chunks
 
 __all__ = [
     "DispatchPolicy",

@@ -75,3 +75,11 @@ def length(name: str, value: object) -> int:
     if not isinstance(value, Sized):
         raise TypeError(mismatch(name, value, "an object with a length"))
     return len(value)
+
+
+def length_if_any(value: Any) -> int | None:
+    # A loader or a wrapper has __len__ even where what it wraps has none.
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None

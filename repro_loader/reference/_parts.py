@@ -6,10 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import ChainDataset, ConcatDataset, Dataset
-
-from . import _frameworks
-from ._epoch import Epoch
+from torch.utils.data import ChainDataset, ConcatDataset, Dataset, Sampler
 
 _MEMBERS_TO_TRY = 64
 
@@ -35,7 +32,7 @@ def forward_epoch_to_parts(target: object, epoch: int, *, except_to: type | tupl
 
 
 def parts_of(root: object) -> Iterator[Any]:
-    """Yield ``root`` and every dataset that it holds, however deep and under whatever attribute, each once."""
+    """Yield ``root`` and every dataset or sampler that it holds, however deep and under whatever attribute."""
     seen: set[int] = set()
     pending = [root]
     while pending:
@@ -46,30 +43,18 @@ def parts_of(root: object) -> Iterator[Any]:
             if isinstance(part, ConcatDataset):
                 pending += part.datasets
             for value in list(getattr(part, "__dict__", {}).values()):
-                pending += _datasets_in(value)
+                pending += _parts_in(value)
 
 
-def _datasets_in(value: object) -> list[object]:
+def _parts_in(value: object) -> list[object]:
     if type(value) not in (list, tuple, dict):
-        return [value] if _could_hold_a_dataset(value) else []
+        return [value] if _could_hold_a_part(value) else []
     members: Any = value.values() if isinstance(value, dict) else value
     # A list may hold millions of samples, so its first members speak for it.
-    has_datasets = any(isinstance(member, Dataset) for member in itertools.islice(members, _MEMBERS_TO_TRY))
-    return list(members) if has_datasets else []
+    has_parts = any(isinstance(member, Dataset | Sampler) for member in itertools.islice(members, _MEMBERS_TO_TRY))
+    return list(members) if has_parts else []
 
 
-def _could_hold_a_dataset(value: object) -> bool:
+def _could_hold_a_part(value: object) -> bool:
     kind = type(value)
     return (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")) and hasattr(value, "__dict__")
-
-
-def epochs_in(root: object) -> list[Epoch]:
-    candidates = (getattr(part, "__dict__", {}).get("_epoch") for part in parts_of(root))
-    return [epoch for epoch in candidates if isinstance(epoch, Epoch)]
-
-
-def lead(epochs: list[Epoch], number: int) -> None:
-    """Move those of ``epochs`` that the program does not set itself."""
-    framework_epoch = _frameworks.current_epoch() if epochs else None
-    for epoch in epochs:
-        epoch.follow(number, framework_epoch)

@@ -1,101 +1,149 @@
-"""Which rank and worker this code runs in, and agreement between ranks."""
+"""Which rank and worker this code runs in, and agreement between ranks.
+
+Frameworks make their process group late, so what was not given is looked up when it is needed, not when a piece is
+built.
+"""
 
 from __future__ import annotations
 
+import multiprocessing
 import os
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from . import _frameworks
 from ._arguments import integer
+
+_HERITAGE = "repro_loader.reference.place"
+# srun sets the first for each of its tasks. The second is also set in a batch script, which is a single task.
+_SLURM_COUNTS = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+
+
+class Place(NamedTuple):
+    rank: int
+    world_size: int
 
 
 def in_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def known_place() -> Place | None:
+    if in_process_group():
+        return Place(dist.get_rank(), dist.get_world_size())
+    if get_worker_info() is not None and (inherited := _settings().get(_HERITAGE)) and inherited.place:
+        return Place(*inherited.place)
+    if "RANK" in os.environ:
+        return Place(int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", "1")))
+    return None
+
+
+def current_place() -> Place:
+    if (place := known_place()) is not None:
+        return place
+    counts = ("WORLD_SIZE", *(_SLURM_COUNTS if "SLURM_PROCID" in os.environ else ()))
+    name = next((name for name in counts if name in os.environ), None)
+    if name is not None and int(os.environ[name]) > 1:
+        raise ValueError(
+            f"the rank is not known: {name}={os.environ[name]}, but there is no process group and no RANK. Use this "
+            "piece once the group exists (in Lightning, in train_dataloader), or pass rank and num_replicas"
+        )
+    return Place(0, 1)
+
+
+def has_other_ranks() -> bool:
+    return (known_place() or Place(0, 1)).world_size > 1
+
+
+class _Heritage:
+    """Carries the rank's place to the workers that it starts without a fork.
+
+    They have no process group, and a forkserver's have the environment of the moment when it started.
+    """
+
+    def __init__(self, place: Place | None = None) -> None:
+        self.place = place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Heritage, (known_place(),)
+
+
+def _settings() -> dict[str, Any]:
+    """Return what multiprocessing hands down to every process that this one starts."""
+    return multiprocessing.current_process()._config  # type: ignore[attr-defined,no-any-return]
+
+
+_settings().setdefault(_HERITAGE, _Heritage())
+
+
 def resolve_rank(rank: int | None) -> int:
-    if rank is not None:
-        return integer("rank", rank, 0)
-    # A spawned worker has no process group, but it inherits torchrun's variables.
-    return dist.get_rank() if in_process_group() else int(os.environ.get("RANK", "0"))
-
-
-class Rank:
-    """A rank for seeds. By default it is looked up when it is needed, as a framework makes its group late."""
-
-    def __init__(self, rank: int | None) -> None:
-        self._value = resolve_rank(rank)
-        self._is_settled = rank is not None or in_process_group()
-
-    def get(self) -> int:
-        if not self._is_settled and in_process_group():
-            self._value, self._is_settled = dist.get_rank(), True
-        return self._value
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker will have no process group to ask.
-        self.get()
-        return vars(self)
+    return current_place().rank if rank is None else integer("rank", rank, 0)
 
 
 class HasRank:
-    _rank: Rank
+    """A piece that mixes the rank into its seeds."""
+
+    _given_rank: int | None
 
     @property
     def rank(self) -> int:
-        return self._rank.get()
+        return resolve_rank(self._given_rank)
 
     @rank.setter
     def rank(self, rank: int | None) -> None:
-        self._rank = Rank(rank)
+        self._given_rank = None if rank is None else integer("rank", rank, 0)
 
 
-def must_guess(num_replicas: int | None) -> bool:
-    return num_replicas is None and not in_process_group() and "WORLD_SIZE" not in os.environ
+class Replica:
+    """A piece that takes one rank's share of the data."""
 
-
-def warn_unless_split_once(piece: str, num_replicas: int, *, guessed: bool) -> None:
-    """Warn if both ``piece`` and a framework split the data over the ranks, or if by mistake neither does."""
-    by_framework = _frameworks.accelerate_splits_batches() or _frameworks.lightning_wrapped_the_sampler()
-    if by_framework and num_replicas > 1:
-        warnings.warn(
-            f"{piece} splits the data over {num_replicas} ranks, and the framework shards or dispatches one rank's "
-            "share again, so samples are lost. Pass num_replicas=1, or keep the loader from accelerator.prepare "
-            "(in Lightning, set use_distributed_sampler=False)",
-            stacklevel=2,
+    def _take_place(self, num_replicas: int | None, rank: int | None) -> None:
+        self._given = (
+            None if num_replicas is None else integer("num_replicas", num_replicas, 1),
+            None if rank is None else integer("rank", rank, 0),
         )
-    elif guessed and not by_framework and in_process_group() and dist.get_world_size() > 1:
-        warnings.warn(
-            f"{piece} was built before the process group, so every rank reads all the data. Build it later (in "
-            "Lightning, in train_dataloader), or pass num_replicas and rank",
-            stacklevel=2,
-        )
+        self._place: Place | None = None
+        if num_replicas is not None or known_place() is not None:
+            self._find_place()
 
+    def _find_place(self) -> Place:
+        if self._place is not None:
+            return self._place
+        given_replicas, rank = self._given
+        replicas = given_replicas or current_place().world_size
+        if rank is None and replicas > 1 and known_place() is None:
+            raise ValueError(f"rank must be given with num_replicas={replicas}: there is no process group to ask")
+        rank = 0 if rank is None and replicas == 1 else resolve_rank(rank)
+        place = Place(integer("rank", rank, 0, replicas - 1), replicas)
+        if given_replicas or known_place() is not None:
+            self._place = place
+        return place
 
-def resolve_replicas(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
-    if num_replicas is None:
-        num_replicas = dist.get_world_size() if in_process_group() else int(os.environ.get("WORLD_SIZE", "1"))
-    num_replicas = integer("num_replicas", num_replicas, 1)
-    if rank is None and num_replicas == 1:
-        return 1, 0
-    if rank is None and not in_process_group() and "RANK" not in os.environ:
-        raise ValueError(f"rank must be given with num_replicas={num_replicas}: there is no process group to ask")
-    return num_replicas, integer("rank", resolve_rank(rank), 0, num_replicas - 1)
+    @property
+    def num_replicas(self) -> int:
+        return self._find_place().world_size
+
+    @property
+    def rank(self) -> int:
+        return self._find_place().rank
 
 
 def worker_and_count() -> tuple[int, int]:
-    """Return this worker's id and the worker count. A process that loads for itself is worker 0 of 1."""
+    """Return this worker's id and the worker count, for splitting. A process that loads for itself is 0 of 1."""
     info = get_worker_info()
     if info is None:
         return 0, 1
     # Asking for the count first tells an enclosing ShardedStream that the id will be used to split the stream.
     count = info.num_workers
     return info.id, count
+
+
+def actual_worker() -> Any:
+    """Return torch's own worker info, also inside a ``ShardedStream``."""
+    info = get_worker_info()
+    return getattr(info, "actual", info)
 
 
 def sync_random_seed(seed: int | None = None, *, group: dist.ProcessGroup | None = None) -> int:

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader, Dataset
 
 from ._arguments import epoch_number, integer, is_map_style, mismatch
-from ._generators import GlobalStates, preserved_globals, seed_globals
+from ._random.generators import GlobalStates, preserved_globals, seed_globals
+from ._random.state_table import StateTable
 from ._ranks import resolve_rank
-from ._state_table import StateTable
 
 __all__ = ["OneSharedState", "SharedQueueLoader"]
 

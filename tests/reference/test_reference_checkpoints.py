@@ -13,7 +13,7 @@ from reference_helpers import FORK, PATIENCE, in_process_group, samples
 from torch.utils.data import DataLoader
 
 from repro_loader import reference as ref
-from repro_loader.reference import _threads
+from repro_loader.reference._loaders import threads as _threads
 
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*(set_vital|will create|single process)")

@@ -25,7 +25,7 @@ from reference_helpers import (
 from torch.utils.data import DataLoader
 
 from repro_loader.reference import LockedDataset, SeededDataset, SeededStream, ShardedStream
-from repro_loader.reference._generators import mix, preserved_globals, seed_globals
+from repro_loader.reference._random.generators import mix, preserved_globals, seed_globals
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=50)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from repro_loader.reference import ElasticSampler, Mixture, PackedTokens, SeededDataset
-from repro_loader.reference._permutation import Permutation
+from repro_loader.reference._random.permutation import Permutation
 
 quick = settings(max_examples=60, derandomize=True, deadline=None)
 

@@ -1,0 +1,1 @@
+"""Map-style datasets, and what all wrappers share."""

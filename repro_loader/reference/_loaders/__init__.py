@@ -1,0 +1,1 @@
+"""Loaders, and the threads and workers behind them."""

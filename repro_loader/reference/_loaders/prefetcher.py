@@ -1,0 +1,174 @@
+"""Loading, pinning and copying batches in a background thread."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import threading
+import traceback
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from .._arguments import epoch_number, integer, length, mismatch, require_iterable
+from .._checkpoints import ConsumedState, Snapshot, has_state, lend_state
+from .._epochs.epoch import Epoch
+from .._epochs.passes import lead
+from .._frameworks import accelerate
+from .._parts import forward_epoch
+from .threads import Threads
+from .transfer import Transfer, current_device
+from .unsplit import require_split_loader
+
+T = TypeVar("T")
+
+
+class Prefetcher(Generic[T]):
+    """Keep up to ``depth`` batches of ``loader`` ready, pinned and (unless ``to_device=False``) on ``device``.
+
+    ``device`` defaults to the one that is current in the thread that creates the prefetcher. On CUDA, copies run
+    on a side stream and are safe to use on the consumer's current stream. With no accelerator, batches pass through
+    unchanged. An exception arrives after the batches that preceded it. Dropping the iterator stops the thread.
+    Attributes such as ``sampler`` and ``dataset`` are the loader's. If it has ``state_dict``, this one gives the state
+    as of the last batch that the loop took.
+
+    A loader without workers runs in the background thread, where it would race the trainer for the global
+    generators. Give a loader that draws from them at least one worker. A loader that accelerate has prepared is
+    read in the caller's thread.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[T],
+        device: torch.device | str | int | None = None,
+        *,
+        depth: int = 2,
+        to_device: bool = True,
+    ) -> None:
+        require_iterable("loader", loader)
+        self.loader = loader
+        self.depth = integer("depth", depth, 1)
+        self.device = _resolve_device(device)
+        self.to_device = to_device
+        self._transfer = Transfer(self.device, to_device)
+        self._reading = _Reading()
+        self._consumed = ConsumedState(loader, self._reading.stop)
+        self._last_set_epoch: int | None = None
+        if has_state(loader):
+            lend_state(self._consumed, self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass the epoch to the loader or, if it has no ``set_epoch``, to its sampler and dataset."""
+        epoch = epoch_number(epoch)
+        self._reading.stop()
+        if epoch != self._last_set_epoch:
+            self._last_set_epoch, self._consumed.snapshot = epoch, None
+        forward_epoch(self.loader, epoch)
+        lead(self.loader, Epoch(epoch))
+
+    def __len__(self) -> int:
+        return length("loader", self.loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "loader":
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_transfer": Transfer(self.device, self.to_device)}
+
+    def __iter__(self) -> Iterator[T]:
+        self._reading.stop()
+        require_split_loader(self.loader)
+        open_passes = accelerate.open_passes()
+        # Starting a loader forks, and draws its seeds from the global generator: both belong in the caller's thread.
+        batches: Iterator[Any] = _with_snapshots(iter(self.loader), self._consumed)
+        batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+        if accelerate.open_passes() > open_passes:
+            # accelerate takes its loader's position for the loop's, and runs collectives in it. It reads ahead itself.
+            for batch, _ in batches:
+                yield self._transfer.finish(batch, None)
+            return
+        ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        room = threading.Semaphore(self.depth)
+        with Threads(stop=room.release) as threads:
+            self._reading.threads = threads
+            threads.start("repro-loader-prefetch", _fill, batches, self._transfer, ready, room, threads.stopping)
+            del batches
+            while not threads.stopping.is_set():
+                message = ready.get()
+                if message is None:
+                    self._consumed.snapshot = None
+                    return
+                if isinstance(message, BaseException):
+                    try:
+                        raise message
+                    finally:
+                        del message
+                room.release()
+                transferred, self._consumed.snapshot = message
+                yield self._transfer.finish(*transferred)
+            raise RuntimeError(
+                "this iteration of the Prefetcher was ended by set_epoch or by a newer iteration, or by load_state_dict"
+            )
+
+
+class _Reading:
+    """The thread of the latest iteration. It is apart from the prefetcher, so that nothing refers back to that."""
+
+    threads: Threads | None = None
+
+    def stop(self) -> None:
+        # A loader with persistent workers has a single iterator, which two threads must not share.
+        if self.threads is not None:
+            self.threads.stop_and_join()
+            self.threads.wait_until_ended()
+            self.threads = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Reading, ()
+
+
+def _with_snapshots(batches: Iterator[T], consumed: ConsumedState) -> Iterator[tuple[T, Snapshot | None]]:
+    for batch in batches:
+        yield batch, consumed.take_snapshot()
+
+
+def _fill(
+    batches: Iterator[Any],
+    transfer: Transfer,
+    ready: queue.SimpleQueue[Any],
+    room: threading.Semaphore,
+    stopping: threading.Event,
+) -> None:
+    try:
+        transfer.enter_thread()
+        while room.acquire() and not stopping.is_set():
+            try:
+                batch, snapshot = next(batches)
+            except StopIteration:
+                break
+            ready.put((transfer.begin(batch), snapshot))
+    except BaseException as error:
+        # Frames in the traceback would keep the loader's workers alive until a garbage collection.
+        traceback.clear_frames(error.__traceback__)
+        ready.put(error)
+    finally:
+        del batches
+        ready.put(None)
+
+
+def _resolve_device(device: torch.device | str | int | None) -> torch.device:
+    try:
+        chosen = None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(mismatch("device", device, "an available device")) from error
+    if chosen is not None and chosen.type == "cpu":
+        return chosen
+    current = current_device()
+    if chosen is None:
+        return current or torch.device("cpu")
+    if current is None or chosen.type != current.type:
+        raise ValueError(mismatch("device", device, "an available device"))
+    return current if chosen.index is None else chosen

@@ -1,0 +1,1 @@
+"""Seeds, shuffles and generator states."""

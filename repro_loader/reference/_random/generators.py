@@ -1,0 +1,130 @@
+"""Seeding, saving and restoring the global generators of ``random``, NumPy and torch (CPU)."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import random
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+T = TypeVar("T")
+KeyPart = int | str | bytes | tuple["KeyPart", ...]
+
+# With a 32-bit seed, two of 77,000 samples would probably share a stream. torch.manual_seed keeps no more than
+# that, and NumPy's longer seeds cost as much as all the rest, so both get a whole Mersenne Twister state instead.
+# The tests pin both layouts.
+_TWISTER_WORDS = 624
+_TWISTER_BYTES = 4 * _TWISTER_WORDS
+# torch's layout is the one in every saved checkpoint, read against 2.13: 64-bit words that hold the initial seed,
+# two words of position, then the twister.
+_torch_state = torch.Generator().manual_seed(0).get_state()
+_torch_words = _torch_state.numpy().view(np.uint64)
+_torch_twister = _torch_words[3 : 3 + _TWISTER_WORDS]
+_NOTHING_TO_PRESERVE = nullcontext()
+
+
+def mix(key: tuple[KeyPart, ...], size: int) -> bytes:
+    """Hash ``key`` to ``size`` bytes, the same in every process and release."""
+    return hashlib.shake_128(ascii(key).encode()).digest(size)
+
+
+def seed_globals(*key: KeyPart) -> None:
+    """Give the three generators unrelated states that depend on ``key`` alone."""
+    entropy = mix(key, 24 + _TWISTER_BYTES)
+    random.seed(int.from_bytes(entropy[:16], "little"))
+    bit_generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(bit_generator) is np.random.MT19937:
+        # Seeding resets the position and the cached normal. The words open NumPy's state struct.
+        np.random.seed(0)
+        ctypes.memmove(bit_generator.ctypes.state_address, entropy[24:], _TWISTER_BYTES)
+    else:
+        np.random.seed(int.from_bytes(entropy[24:40], "little"))
+    _torch_words[0] = int.from_bytes(entropy[16:24], "little") >> 1
+    # NumPy's first outputs, which the caller will never see, are the cheapest source of this many words.
+    _torch_twister[:] = bit_generator.random_raw(_TWISTER_WORDS)
+    torch.default_generator.set_state(_torch_state)
+
+
+class GlobalStates(NamedTuple):
+    python: tuple[Any, ...]
+    numpy: Any
+    torch_cpu: bytes
+
+    @classmethod
+    def capture(cls) -> GlobalStates:
+        return cls(random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state().numpy().tobytes())
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(torch.frombuffer(bytearray(self.torch_cpu), dtype=torch.uint8))
+
+
+@contextmanager
+def preserved_globals() -> Iterator[None]:
+    states = GlobalStates.capture()
+    try:
+        yield
+    finally:
+        states.restore()
+
+
+def preserved_outside_workers() -> AbstractContextManager[None]:
+    """Saving and restoring costs several times what seeding does, and a worker has no trainer to protect."""
+    return preserved_globals() if get_worker_info() is None else _NOTHING_TO_PRESERVE
+
+
+class ThreadCheck:
+    """Raises if a piece would seed the global generators, which all threads share, from a background thread."""
+
+    def __init__(self, piece: str) -> None:
+        self._piece = piece
+        self.trust_this_thread()
+
+    def trust_this_thread(self) -> None:
+        """Some launchers run the whole training function in a thread other than the main one."""
+        self._trainer = threading.get_ident()
+
+    def __call__(self) -> None:
+        thread = threading.current_thread()
+        is_trainer = thread.ident == self._trainer and not thread.name.startswith("repro-loader-")
+        if is_trainer or thread is threading.main_thread():
+            return
+        raise RuntimeError(
+            f"{self._piece} would seed the global generators in the background thread "
+            f"{thread.name!r}, so it and the trainer would spoil each other's draws. Give the "
+            "loader num_workers of 1 or more and, in a RunOnceLoader, make it a stage and not the source"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ThreadCheck, (self._piece,)
+
+
+def next_draws() -> tuple[float, float, float]:
+    """Draw once from each generator. Equal results show equal states for far less than ``GlobalStates`` costs."""
+    return random.random(), float(np.random.random()), torch.rand((), dtype=torch.float64, device="cpu").item()
+
+
+def iterate_privately(start: Callable[[], Iterator[T]], check_thread: ThreadCheck, *key: KeyPart) -> Iterator[T]:
+    """Iterate ``start()`` on one random stream of its own, which neither sees nor disturbs the caller's draws."""
+    with preserved_globals():
+        seed_globals(*key)
+        items = start()
+        states = GlobalStates.capture()
+    while True:
+        check_thread()
+        with preserved_globals():
+            states.restore()
+            try:
+                item = next(items)
+            except StopIteration:
+                return
+            states = GlobalStates.capture()
+        yield item

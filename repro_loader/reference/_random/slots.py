@@ -1,0 +1,74 @@
+"""Generator states in shared memory, for pools in which any worker may take any task."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .._arguments import epoch_number, integer, seconds
+from .._epochs.epoch import UNTOLD, Epoch, EpochCell
+from .._ranks import HasRank
+from .generators import GlobalStates, ThreadCheck, preserved_globals, seed_globals
+from .state_table import StateTable
+
+_POLL_SECONDS = 0.0005
+
+
+class SlotGenerators(HasRank):
+    """Random streams that belong to slots of work, not to processes.
+
+    Task t continues the stream of slot ``t % num_slots`` where task ``t - num_slots`` left it, waiting for that
+    task if need be. So no two tasks start from the same state, and the draws do not depend on who ran what, or on
+    the size of the pool. Number an epoch's tasks 0, 1, 2, ... and start them in that order. With at least as many
+    slots as tasks in flight, nothing waits. Make one object in each rank.
+    """
+
+    def __init__(
+        self, num_slots: int, *, seed: int = 0, rank: int | None = None, timeout: float | None = 600.0
+    ) -> None:
+        self.num_slots = integer("num_slots", num_slots, 1)
+        self.seed = integer("seed", seed)
+        self.rank = rank
+        self.timeout = seconds("timeout", timeout)
+        self._current_epoch = EpochCell()
+        self._check_thread = ThreadCheck("SlotGenerators")
+        self._table = StateTable(self.num_slots)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start every slot afresh. Call it while no task is running."""
+        self._current_epoch.set(Epoch(epoch_number(epoch)))
+        self._check_thread.trust_this_thread()
+        self._table.clear()
+
+    @contextmanager
+    def use(self, task: int) -> Iterator[None]:
+        """Wait for the task's turn, and make its slot's stream the global generators for this block."""
+        task = integer("task", task, 0)
+        self._check_thread()
+        turn, slot = divmod(task, self.num_slots)
+        states = self._wait_for_turn(task, slot, turn)
+        with preserved_globals():
+            if states is None:
+                seed_globals("slot", self.seed, self.rank, (self._current_epoch.get() or UNTOLD).number, slot)
+            else:
+                states.restore()
+            try:
+                yield
+            finally:
+                self._table.store(slot, turn + 1, GlobalStates.capture())
+
+    def _wait_for_turn(self, task: int, slot: int, turn: int) -> GlobalStates | None:
+        deadline = time.monotonic() + self.timeout
+        while True:
+            turns_taken, states = self._table.load(slot)
+            if turns_taken == turn:
+                return states
+            if turns_taken > turn:
+                raise ValueError(f"task={task} has already run in this epoch; call set_epoch before each pass")
+            if time.monotonic() >= deadline:
+                raise TimeoutError(
+                    f"task {task} waited timeout={self.timeout:g} s for task {turns_taken * self.num_slots + slot}, "
+                    "which shares its slot; that task was skipped, is stuck, or its worker died"
+                )
+            time.sleep(_POLL_SECONDS)

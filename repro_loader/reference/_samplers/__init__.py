@@ -1,0 +1,1 @@
+"""Samplers that split an order over the ranks and can resume it."""

@@ -1,0 +1,1 @@
+"""Iterable datasets: seeding, splitting and resuming them."""

@@ -1,0 +1,120 @@
+"""A stream whose randomness belongs to the item, not to the process that loads it."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from .._arguments import integer, mismatch, require_callable, require_iterable
+from .._datasets.equal_seeds import SeededByPosition, require_distinct_seeds
+from .._epochs.reading import Reading
+from .._random.generators import KeyPart, ThreadCheck, next_draws, preserved_outside_workers, seed_globals
+from .._ranks import HasRank, actual_worker
+from .wrapper import StreamWrapper
+
+_END = object()
+
+
+class SeededStream(StreamWrapper, SeededByPosition, HasRank, IterableDataset[Any]):
+    """Seed the global generators before each item of an iterable, as ``SeededDataset`` does before each sample.
+
+    A stream has no indices, so an item's draws are a function of ``(seed, epoch, rank, worker, position)``. There
+    are two ways to make them independent of the rank and worker count:
+
+    - Put the random part in ``transform`` and name each item with ``key`` (an integer, string, bytes or a tuple of
+      those). ``transform(item)`` then draws from ``(seed, epoch, key(item))``.
+    - Pass ``sharded=False`` for a stream that every reader reads whole, and shard afterwards. All readers then
+      draw alike, which is also what a shuffle before sharding needs.
+    """
+
+    _WRAPS = "stream"
+
+    def __init__(
+        self,
+        stream: Iterable[Any],
+        transform: Callable[[Any], Any] | None = None,
+        *,
+        seed: int = 0,
+        key: Callable[[Any], Any] | None = None,
+        sharded: bool = True,
+        rank: int | None = None,
+    ) -> None:
+        require_iterable("stream", stream)
+        if transform is not None:
+            require_callable("transform", transform)
+        if key is not None:
+            require_callable("key", key)
+            if transform is None:
+                raise ValueError("key seeds the transform, but got transform=None")
+        super().__init__(draws=True, shuffles=not sharded)
+        self.stream = stream
+        self.transform = transform
+        self.seed = integer("seed", seed)
+        self.key = key
+        self.sharded = sharded
+        self.rank = rank
+        # A ShardedStream around this one needs all its readers to see the same order.
+        self._must_not_draw = False
+        self._check_thread = ThreadCheck(type(self).__name__)
+
+    def _draws_by_position(self) -> bool:
+        return self.key is None
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._check_thread.trust_this_thread()
+
+    def _check_pass(self, reading: Reading) -> None:
+        super()._check_pass(reading)
+        require_distinct_seeds(reading)
+
+    def _items(self, epoch: int) -> Iterator[Any]:
+        self._check_thread()
+        info = actual_worker()
+        reader = (self.rank, 0 if info is None else info.id) if self.sharded else ()
+        with preserved_outside_workers():
+            items = self._read(lambda: iter(self._open()), "stream start", self.seed, epoch, reader)
+        for position in itertools.count():
+            self._check_thread()
+            with preserved_outside_workers():
+                item = self._read(lambda: next(items, _END), "stream item", self.seed, epoch, reader, position)
+                if item is _END:
+                    return
+                if self.key is not None:
+                    seed_globals("keyed item", self.seed, epoch, _plain_key(self.key(item)))
+                if self.transform is not None:
+                    item = self.transform(item)
+            yield item
+
+    def _read(self, step: Callable[[], Any], *key: KeyPart) -> Any:
+        seed_globals(*key)
+        if not self._must_not_draw:
+            return step()
+        untouched = next_draws()
+        seed_globals(*key)
+        result = step()
+        if next_draws() != untouched:
+            raise ValueError(
+                "a ShardedStream splits a SeededStream that draws differently for each reader, so their orders may "
+                "differ and items would be lost. Pass sharded=False to the SeededStream"
+            )
+        seed_globals(*key)
+        return result
+
+
+def _plain_key(key: Any) -> KeyPart:
+    """Reduce to builtin types, whose text form holds no address and does not change with a library's version."""
+    if isinstance(key, str):
+        return str(key)
+    if isinstance(key, bytes):
+        return bytes(key)
+    if isinstance(key, tuple):
+        return tuple(map(_plain_key, key))
+    try:
+        return operator.index(key)
+    except TypeError:
+        raise TypeError(mismatch("key(item)", key, "an integer, string, bytes or a tuple of those")) from None
