@@ -1,7 +1,6 @@
 """States that pass through `StatefulDataLoader`, `Prefetcher` and `torch.distributed.checkpoint`."""
 
 import copy
-import itertools
 import pickle
 import threading
 from functools import partial
@@ -9,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from reference_helpers import FORK, PATIENCE, in_process_group, samples
+from reference_helpers import FORK, PATIENCE, add_noise, in_process_group, samples
 from torch.utils.data import DataLoader
 
 from repro_loader import reference as ref
@@ -46,9 +45,10 @@ def test_a_checkpoint_after_an_epoch_repeats_nothing_whichever_epoch_the_loop_na
 
 
 @pytest.mark.parametrize("options", LAYOUTS[:2])
-def test_a_loop_without_set_epoch_gets_a_whole_pass_after_a_finished_one(options):
+def test_a_loop_without_set_epoch_goes_on_with_the_next_epoch_after_a_finished_one(options):
     first = stateful(**options)
-    assert samples(first) == samples(resumed_from(first, **options))
+    samples(first)
+    assert samples(resumed_from(first, **options)) == samples(first) == epoch_of(stateful(), 1)
 
 
 @pytest.mark.parametrize("options", LAYOUTS)
@@ -76,18 +76,19 @@ def test_a_rollback_in_one_process_returns_to_the_saved_epoch():
     assert head + samples(loader) == epoch_of(stateful(), 0)
 
 
-def test_a_loop_that_starts_before_the_saved_epoch_is_reported():
+def test_a_loop_that_starts_before_the_saved_epoch_is_refused():
     first = stateful()
     epoch_of(first, 2)
-    with pytest.warns(UserWarning, match=r"Resume the loop with set_epoch\(2\)"):
+    with pytest.raises(RuntimeError, match=r"Resume the loop with set_epoch\(2\)"):
         epoch_of(resumed_from(first), 0)
     sampler = ref.ElasticSampler(7)
     sampler.load_state_dict(first.sampler.state_dict())
-    with pytest.warns(UserWarning, match=r"Resume the loop with set_epoch\(2\)"):
-        sampler.set_epoch(0)
+    sampler.set_epoch(0)
+    with pytest.raises(RuntimeError, match=r"Resume the loop with set_epoch\(2\)"):
+        iter(sampler)
 
 
-def test_a_pass_that_goes_on_after_set_epoch_keeps_its_count_or_is_reported():
+def test_a_pass_that_goes_on_after_set_epoch_keeps_its_count_or_is_refused():
     sampler = ref.ElasticSampler(20_000)
     indices = iter(sampler)
     seen = [next(indices)]
@@ -95,37 +96,67 @@ def test_a_pass_that_goes_on_after_set_epoch_keeps_its_count_or_is_reported():
     seen.append(next(indices))
     assert sampler.state_dict()["position"] == 2
     sampler.set_epoch(1)
-    with pytest.warns(UserWarning, match="goes on in the old order"):
-        seen += indices
-    assert seen == list(ref.ElasticSampler(20_000))
+    with pytest.raises(RuntimeError, match="go on in the old order"):
+        next(indices)
+    assert seen == list(ref.ElasticSampler(20_000))[:2]
 
 
-def test_a_loop_that_keeps_a_shortened_length_is_reported():
-    sampler = ref.ElasticSampler(20)
-    sampler.load_state_dict(sampler.state_dict(consumed=14))
-    length = len(sampler)
-    for epoch in range(2):
-        sampler.set_epoch(epoch)
-        assert sum(1 for _ in itertools.islice(sampler, length)) == 6
-    with pytest.warns(UserWarning, match="kept the length 6 .* load_state_dict"):
-        sampler.set_epoch(2)
-
-
-def test_a_state_that_counts_prefetched_batches_is_reported_and_one_between_epochs_is_not():
+def test_a_state_that_counts_prefetched_batches_is_refused_and_one_between_epochs_is_not():
     loader = DataLoader(range(4), 2, sampler=ref.ElasticSampler(4), num_workers=1)
     batches = iter(loader)
     next(batches)
-    with pytest.warns(UserWarning, match="state_dict\\(consumed="):
+    with pytest.raises(RuntimeError, match="state_dict\\(consumed="):
         loader.sampler.state_dict()
     list(batches)
     assert loader.sampler.state_dict()["position"] == 4
 
 
-@pytest.mark.parametrize(("replicas", "passes"), [(1, False), (2, True)])
-def test_a_sampler_passes_for_torchs_only_if_it_splits_the_data(replicas, passes):
-    sampler = pickle.loads(pickle.dumps(copy.deepcopy(ref.DistributedSampler(range(4), replicas, 0))))
-    assert isinstance(sampler, torch.utils.data.DistributedSampler) == passes
-    assert type(sampler) is ref.DistributedSampler
+def test_a_sampler_is_one_of_torchs_so_that_lightning_adds_none():
+    sampler = pickle.loads(pickle.dumps(copy.deepcopy(ref.DistributedSampler(range(4), 2, 0))))
+    assert isinstance(sampler, torch.utils.data.DistributedSampler)
+    assert sampler.__class__ is type(sampler) is ref.DistributedSampler
+
+
+def stream_loader(epoch, num_replicas=1, **options):
+    stream = ref.SeededStream(ref.ShardedStream(range(8), num_replicas, 0), add_noise, key=int)
+    stream.set_epoch(epoch)
+    return StatefulDataLoader(stream, collate_fn=list, **options)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_resumes_only_in_its_epoch_and_on_its_ranks(workers):
+    first = stream_loader(1, num_workers=workers)
+    batches = iter(first)
+    next(batches)
+    state = copy.deepcopy(first.state_dict())
+
+    def resumed(*arguments):
+        loader = stream_loader(*arguments, num_workers=workers)
+        loader.load_state_dict(copy.deepcopy(state))
+        return samples(loader)
+
+    assert resumed(1) == samples(batches)
+    with pytest.raises(ValueError, match="middle of epoch 1, but is resumed in epoch 0"):
+        resumed(0)
+    with pytest.raises(ValueError, match="same number of ranks"):
+        resumed(1, 2)
+
+
+def test_a_streams_state_that_holds_only_a_count_of_batches_still_resumes():
+    first, second = stream_loader(1), stream_loader(1)
+    batches = iter(first)
+    next(batches)
+    state = first.state_dict()
+    state["fetcher_state"]["dataset_iter_state"] = None
+    second.load_state_dict(state)
+    assert samples(second) == samples(batches)
+
+
+def test_a_stateful_loader_counts_no_passes_since_it_would_not_save_them():
+    loader = StatefulDataLoader(ref.SeededDataset(range(4)))
+    assert len(list(loader)) == 4
+    with pytest.raises(RuntimeError, match=r"would not save a count of passes\. Call its set_epoch"):
+        list(loader)
 
 
 def through_distributed_checkpoint(folder, rank):

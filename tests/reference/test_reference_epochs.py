@@ -1,13 +1,21 @@
-"""How the epoch reaches the seeded pieces, and what they say when it does not."""
+"""How the epoch reaches the seeded pieces, and what they refuse."""
 
 import pickle
 import threading
-import warnings
 from functools import partial
 
 import pytest
+import torch
 from reference_helpers import Noisy, NoisyStream, add_noise, samples
-from torch.utils.data import BatchSampler, ChainDataset, ConcatDataset, DataLoader, StackDataset, Subset
+from torch.utils.data import (
+    BatchSampler,
+    ChainDataset,
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    StackDataset,
+    Subset,
+)
 
 from repro_loader import reference as ref
 
@@ -35,10 +43,10 @@ CONTAINERS = {
 }
 
 
-def set_by_hand(epoch):
-    dataset = ref.SeededDataset(Noisy(4))
+def set_by_hand(epoch, size=4):
+    dataset = ref.SeededDataset(Noisy(size))
     dataset.set_epoch(epoch)
-    return [dataset[index] for index in range(4)]
+    return [dataset[index] for index in range(size)]
 
 
 def unstacked(loader):
@@ -63,14 +71,84 @@ def test_a_loaded_state_and_a_pickled_pair_lead_the_dataset_too():
     assert unstacked(loader) == set_by_hand(3)
 
 
-def test_an_epoch_that_was_set_once_stays_with_a_warning():
+def test_the_programs_own_epoch_wins_and_must_keep_up_with_the_loop():
     dataset = ref.SeededDataset(Noisy(4))
     loader = DataLoader(dataset, sampler=ref.DistributedSampler(dataset), collate_fn=list)
-    dataset.set_epoch(7)
-    loader.sampler.set_epoch(0)
-    with pytest.warns(UserWarning, match="stays in epoch 7.* has reached epoch 1"):
-        loader.sampler.set_epoch(1)
-    assert unstacked(loader) == set_by_hand(7)
+    for epoch in range(2):
+        dataset.set_epoch(7 + epoch)
+        loader.sampler.set_epoch(epoch)
+        assert unstacked(loader) == set_by_hand(7 + epoch)
+    loader.sampler.set_epoch(2)
+    with pytest.raises(RuntimeError, match=r"still in epoch 8.* has reached epoch 2"):
+        list(loader)
+
+
+@pytest.mark.parametrize("options", WORKERS)
+@pytest.mark.parametrize("told", ["sampler", "dataset"])
+def test_another_loader_does_not_move_the_epoch_of_a_pass(told, options):
+    dataset = ref.SeededDataset(Noisy(16))
+    training, evaluation = (
+        DataLoader(dataset, sampler=ref.DistributedSampler(dataset, shuffle=False), collate_fn=list, **options)
+        for _ in range(2)
+    )
+    for epoch in (3, 4):
+        (training.sampler if told == "sampler" else dataset).set_epoch(epoch)
+        batches = iter(training)
+        seen = next(batches)
+        (evaluation.sampler if told == "sampler" else dataset).set_epoch(0)
+        assert samples(evaluation) == set_by_hand(0, 16)
+        assert seen + samples(batches) == set_by_hand(epoch, 16)
+
+
+def test_an_epoch_that_comes_after_the_workers_have_begun_is_refused():
+    dataset = ref.SeededDataset(Noisy(4))
+    batches = iter(DataLoader(dataset, num_workers=1, collate_fn=list))
+    with pytest.raises(RuntimeError, match="comes too late"):
+        dataset.set_epoch(1)
+    assert samples(batches) == set_by_hand(0)
+
+
+def test_torchs_sampler_names_the_epoch_and_a_look_before_training_repeats_nothing():
+    dataset = ref.SeededDataset(Noisy(4))
+    loader = DataLoader(dataset, sampler=torch.utils.data.DistributedSampler(dataset, 1, 0), collate_fn=list)
+    seen = unstacked(loader)
+    for epoch in range(3):
+        loader.sampler.set_epoch(epoch)
+        seen += unstacked(loader)
+    assert len(set(seen)) == 16
+    assert seen[-4:] == set_by_hand(2)
+
+
+def test_ranks_that_must_agree_on_an_order_do_not_count_a_pass_that_was_left_early():
+    loader = DataLoader(range(8), sampler=ref.DistributedSampler(range(8), 2, 0))
+    assert list(loader) != list(loader)
+    next(iter(loader))
+    with pytest.raises(RuntimeError, match="Call its set_epoch before every epoch"):
+        list(loader)
+
+
+class Endless(IterableDataset):
+    def __init__(self, stream):
+        self.stream = stream
+
+    def __iter__(self):
+        while True:
+            yield from self.stream
+
+
+def test_a_stream_that_is_read_again_within_a_pass_draws_afresh():
+    loader = DataLoader(Endless(ref.SeededStream(NoisyStream(2))), 6, collate_fn=list)
+    assert len(set(next(iter(loader)))) == 6
+
+
+class BuildsItsStream(IterableDataset):
+    def __iter__(self):
+        return iter(ref.SeededStream(NoisyStream(2)))
+
+
+def test_a_piece_that_no_epoch_can_reach_is_refused():
+    with pytest.raises(RuntimeError, match="was built in a worker"):
+        list(DataLoader(BuildsItsStream(), num_workers=1))
 
 
 def test_a_fixed_worker_loader_follows_its_sampler():
@@ -82,31 +160,30 @@ def test_a_fixed_worker_loader_follows_its_sampler():
 
 
 FORGETFUL = {
-    "dataset": lambda options: DataLoader(ref.SeededDataset(Noisy(4)), shuffle=True, **options),
-    "stream": lambda options: DataLoader(ref.SeededStream(range(4)), **options),
-    "fixed": lambda options: ref.FixedWorkerLoader(Noisy(4), **options),
-    "run once": lambda options: ref.RunOnceLoader(range(4), **options),
+    "dataset": lambda options: DataLoader(ref.SeededDataset(Noisy(4)), **options),
+    "stream": lambda options: DataLoader(ref.SeededStream(NoisyStream(4)), **options),
+    "fixed": lambda options: ref.FixedWorkerLoader(Noisy(4), shuffle=True, **options),
+    "run once": lambda options: ref.RunOnceLoader(range(4), partial(map, add_noise), **options),
 }
 
 
 @pytest.mark.parametrize(
-    ("name", "options"),
-    [(name, options) for name in FORGETFUL for options in WORKERS[:2]] + [("dataset", WORKERS[2])],
+    ("name", "options"), [(name, options) for name in FORGETFUL for options in WORKERS[: 2 + (name != "run once")]]
 )
-@pytest.mark.filterwarnings("default:.*is being read again")
-def test_a_forgotten_set_epoch_is_reported_in_the_rank(name, options, recwarn):
-    warnings.filterwarnings("ignore", ".*use of fork")  # From Python 3.12, a process with threads is warned of it.
-    loader = FORGETFUL[name](options)
-    list(loader)
-    # A worker's report would come out here.
-    len(getattr(loader, "dataset", ()))
-    assert not recwarn
-    list(loader), list(loader)
-    (warning,) = recwarn
-    assert "Call its set_epoch before every epoch" in str(warning.message)
+def test_passes_are_counted_where_nothing_names_the_epoch(name, options):
+    counted, told = (FORGETFUL[name]({**options, "collate_fn": list}) for _ in range(2))
+    for epoch in range(3):
+        (told if hasattr(told, "set_epoch") else told.dataset).set_epoch(epoch)
+        assert list(counted) == list(told)
 
 
-def test_draws_that_are_meant_to_stay_raise_no_warning():
+def test_a_new_loader_and_subset_in_each_epoch_draw_afresh():
+    dataset = ref.SeededDataset(Noisy(4))
+    seen = [samples(DataLoader(Subset(dataset, range(4)), collate_fn=list)) for _ in range(3)]
+    assert len({sample for epoch in seen for sample in epoch}) == 12
+
+
+def test_draws_that_are_meant_to_stay_do():
     dataset = ref.SeededDataset(Noisy(4))
     dataset.set_epoch(0)
     loader = DataLoader(dataset, collate_fn=list)
@@ -136,10 +213,9 @@ def twice(make):
         lambda: ChainDataset(twice(lambda: ref.SeededStream(NoisyStream(2)))),
     ],
 )
-def test_members_with_equal_seeds_are_reported(make, options):
-    with pytest.warns(UserWarning, match="members 0 and 1 of a .* both draw from seed=0|is being read again") as caught:
+def test_members_with_equal_seeds_are_refused(make, options):
+    with pytest.raises(ValueError, match=r"members 0 and 1 of a .* both draw from seed=0"):
         list(DataLoader(make(), **options))
-    assert sum("both draw" in str(warning.message) for warning in caught) == 1
 
 
 def test_an_image_and_its_mask_may_share_a_seed():
@@ -155,12 +231,12 @@ def test_an_image_and_its_mask_may_share_a_seed():
         lambda: ref.Prefetcher(ref.FixedWorkerLoader(range(4)), "cpu"),
     ],
 )
-def test_seeding_in_a_background_thread_is_reported(make):
-    with pytest.warns(UserWarning, match="seeds the global generators in the background thread 'repro-loader-"):
+def test_seeding_in_a_background_thread_is_refused(make):
+    with pytest.raises(RuntimeError, match="seed the global generators in the background thread 'repro-loader-"):
         list(make())
 
 
-def test_training_in_a_thread_of_its_own_is_not_reported():
+def test_training_in_a_thread_of_its_own_is_not_refused():
     seen = []
     thread = threading.Thread(target=lambda: seen.extend(set_by_hand(0)))
     thread.start()

@@ -1,180 +1,233 @@
-"""The corners of single frameworks: pipelines that a framework rebuilds, and those that can only be loud."""
+"""The corners of single frameworks that the grid does not reach."""
 
-import gc
+import importlib
+import logging
+import os
+import tempfile
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from reference_frameworks import (
-    BETWEEN_EPOCHS,
-    MID_EPOCH,
-    fit_with_lightning,
-    on_ranks,
-    our_warnings,
-    row,
-    steps_before,
-    with_stateful_loader,
-)
-from reference_pipelines import BATCH, SIZE, Photos, Setting, augment, run_once, sized_stream
-from torch.utils.data import DataLoader, get_worker_info
+from reference_helpers import PATIENCE, in_process_group
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from benchmarks.grid.cells import BATCH, SIZE, Photos, augment
 from repro_loader import reference as ref
 
-
-def outcomes(cases, folder):
-    """Return `{name: (result, warnings as one text)}` from this rank."""
-    gc.freeze()
-    results = {}
-    for name, case in cases.items():
-        (folder / name).mkdir(exist_ok=True)
-        with our_warnings() as messages:
-            result = case(folder / name)
-        results[name] = result, " ".join(messages)
-        gc.collect()
-        dist.barrier()
-    return results
+pytestmark = pytest.mark.slow
 
 
-def run(cases, ranks, folder):
-    """Return `{name: (the result of each rank, the warnings of the first)}`."""
-    results = on_ranks(partial(outcomes, cases, folder), ranks, folder)
-    return {name: ([rank[name][0] for rank in results], results[0][name][1]) for name in cases}
+@pytest.fixture(autouse=True)
+def frameworks():
+    for module in ("lightning", "accelerate", "torchdata.stateful_dataloader"):
+        pytest.importorskip(module)
 
 
-def assert_three_fresh_epochs(ranks, warnings):
-    steps = [step for rank in ranks for step in rank]
-    assert sorted((epoch, number) for epoch, numbers, _ in steps for number in numbers) == [
-        (epoch, number) for epoch in range(3) for number in range(SIZE)
-    ]
-    assert len({noise for _, _, noises in steps for noise in noises}) == 3 * SIZE
-    assert warnings == ""
+def as_under_torchrun(function, rank):
+    ranks = dist.get_world_size()
+    os.environ.update(ACCELERATE_USE_CPU="true", OMP_NUM_THREADS="1")
+    if ranks > 1:
+        # The group exists already, so nothing listens on this port.
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GROUP_RANK="0", TORCHELASTIC_RUN_ID="test")
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    logging.disable(logging.WARNING)
+    # Equally seeded ranks are the hard case for augmentation.
+    torch.manual_seed(0)
+    return function()
 
 
-def resumes_from_a_last_step(build, folder):
-    unbroken = fit_with_lightning(build, folder, save_on_last_step=True)
-    return fit_with_lightning(build, folder, BETWEEN_EPOCHS) == unbroken[steps_before(BETWEEN_EPOCHS) :]
+@pytest.fixture
+def on_ranks(tmp_path):
+    def run(ranks, function, *arguments, **options):
+        folder = type(tmp_path)(tempfile.mkdtemp(dir=tmp_path))
+        task = partial(as_under_torchrun, partial(function, *arguments, **options))
+        return in_process_group(task, ranks, folder, patience=2 * PATIENCE)
+
+    return run
 
 
-def stateful_with_a_tail():
-    dataset = ref.SeededDataset(Photos(range(SIZE + 1)))
-    return with_stateful_loader(Setting(1, None)).loader(dataset, sampler=ref.ElasticSampler(dataset), drop_last=True)
+def pairs(batch):
+    return list(zip(batch["id"].tolist(), batch["noise"].tolist(), strict=True))
 
 
-def stateful_stream():
-    return sized_stream(with_stateful_loader(Setting(0, None)))
+def assert_three_fresh_epochs(ranks):
+    seen = [pair for rank in ranks for pair in rank]
+    assert sorted(number for number, _ in seen) == sorted([*range(SIZE)] * 3)
+    assert len({noise for _, noise in seen}) == 3 * SIZE
 
 
-def run_once_in_mid_epoch(folder):
-    for stop in (None, MID_EPOCH):
-        fit_with_lightning(partial(run_once, Setting(0, folder)), folder, stop)
+def stateful(*arguments, **options):
+    return importlib.import_module("torchdata.stateful_dataloader").StatefulDataLoader(*arguments, **options)
+
+
+def fit(build, checkpoint=None, save_at=None, on_epoch=None, **options):
+    """Train for three epochs, from `checkpoint` unless that is to be written at step `save_at`."""
+    import lightning
+    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+
+    seen, loader = [], build() if callable(build) else build
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def on_train_epoch_start(self):
+            if on_epoch:
+                on_epoch(loader, self.current_epoch)
+
+        def training_step(self, batch):
+            seen.extend(pairs(batch.get("short", batch)))
+            return self.weight * 0
+
+        def on_train_batch_end(self, *arguments):
+            if self.global_step == save_at:
+                self.trainer.save_checkpoint(checkpoint)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    if dist.get_world_size() > 1:
+        options |= {"strategy": "ddp", "devices": dist.get_world_size(), "plugins": [TorchElasticEnvironment()]}
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", **quiet, **options)
+    trainer.fit(Model(), loader, ckpt_path=None if save_at else checkpoint)
+    return seen
+
+
+def resumes(build, step, folder):
+    unbroken = fit(build, folder / "checkpoint", step)
+    return fit(build, folder / "checkpoint") == unbroken[step * BATCH :]
+
+
+def sampled(loader_type=DataLoader, size=SIZE, num_replicas=None, **options):
+    dataset = ref.SeededDataset(Photos(range(size)))
+    return loader_type(dataset, BATCH, sampler=ref.ElasticSampler(dataset, num_replicas), **options)
+
+
+def fixed(dataset_type=Photos, **options):
+    return ref.FixedWorkerLoader(dataset_type(), BATCH, shuffle=True, **{"num_workers": 1, **options})
+
+
+def streamed(loader_type=DataLoader, source=range(SIZE), batch_size=BATCH, **options):
+    return loader_type(ref.SeededStream(ref.ShardedStream(source), augment), batch_size, **options)
+
+
+class Unsized(IterableDataset):
+    def __iter__(self):
+        return iter(range(SIZE))
+
+
+def beside_a_longer_loader():
+    return {"short": sampled(stateful, SIZE // 2), "long": stateful(range(SIZE), BATCH)}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "build", "step"),
+    [
+        (1, partial(sampled, stateful, SIZE + 1, drop_last=True, num_workers=1), 16),
+        (1, beside_a_longer_loader, 14),
+        (2, fixed, 8),
+    ],
+    ids=["after a last step", "in a second round", "with Lightning's sampler"],
+)
+def test_lightning_resumes(ranks, build, step, on_ranks, tmp_path):
+    assert all(on_ranks(ranks, resumes, build, step, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("build", "step", "words"),
+    [
+        (sampled, 11, "Use a StatefulDataLoader"),
+        (partial(streamed, stateful, Unsized()), 11, "with a __len__"),
+        (partial(streamed, stateful), 16, "resumed epoch would be empty"),
+    ],
+)
+def test_lightning_is_refused_a_resume_that_would_lose_batches(build, step, words, on_ranks, tmp_path):
+    with pytest.raises(RuntimeError, match=words):
+        on_ranks(1, resumes, build, step, tmp_path)
 
 
 def loaded_by_the_program():
-    sampler = ref.ElasticSampler(SIZE)
-    sampler.load_state_dict(sampler.state_dict(consumed=SIZE - BATCH))
-    assert len(sampler) == BATCH
-    return DataLoader(ref.SeededDataset(Photos()), BATCH, sampler=sampler)
+    loader = sampled()
+    loader.sampler.load_state_dict(loader.sampler.state_dict(consumed=SIZE - BATCH))
+    return loader
 
 
-def shuffled_by_torch():
-    return DataLoader(ref.SeededDataset(Photos()), BATCH, shuffle=True, num_workers=1)
+def unsplit_prefetcher():
+    return ref.Prefetcher(DataLoader(Photos(), BATCH), "cpu")
 
 
-def short_batches():
-    return DataLoader(ref.SeededStream(ref.ShardedStream(range(SIZE)), augment), 3, num_workers=2)
+@pytest.mark.parametrize(
+    ("ranks", "build", "words"),
+    [
+        (1, loaded_by_the_program, "after load_state_dict"),
+        (1, partial(streamed, batch_size=3, num_workers=2, source=range(14)), "the loader's batch_size=3"),
+        (2, partial(sampled, num_replicas=1), "Leave num_replicas out"),
+        (2, unsplit_prefetcher, "does not shard a Prefetcher"),
+    ],
+)
+def test_lightning_is_refused_a_loader_that_it_would_cut_or_not_split(ranks, build, words, on_ranks):
+    with pytest.raises((RuntimeError, ValueError), match=words):
+        on_ranks(ranks, fit, build)
 
 
-def indices_in_a_list():
-    options = {"num_workers": 1, "persistent_workers": True}
-    return DataLoader(ref.SeededDataset(Photos()), BATCH, sampler=list(range(SIZE)), **options)
+class Buckets:
+    """A batch sampler whose sampler no framework can see."""
+
+    def __init__(self, order):
+        self.order = order
+
+    def __len__(self):
+        return len(self.order) // BATCH
+
+    def __iter__(self):
+        return iter(torch.tensor(list(self.order)).view(-1, BATCH).tolist())
 
 
-class InSlots(Photos):
-    def __init__(self):
-        super().__init__()
-        self.generators = ref.SlotGenerators(4)
-
-    def __getitem__(self, index):
-        with self.generators.use(index):
-            return augment(index)
-
-
-def slots_without_set_epoch(folder):
-    with pytest.raises(ValueError, match="has already run") as caught:
-        fit_with_lightning(lambda: DataLoader(InSlots(), BATCH), folder)
-    return str(caught.value)
-
-
-def test_lightning_on_one_rank(tmp_path):
-    pytest.importorskip("lightning")
-    pytest.importorskip("torchdata.stateful_dataloader")
-    cases = {
-        "last step": partial(resumes_from_a_last_step, stateful_with_a_tail),
-        "last step of a stream": partial(resumes_from_a_last_step, stateful_stream),
-        "run once": run_once_in_mid_epoch,
-        "loaded": partial(fit_with_lightning, loaded_by_the_program),
-        "shuffled": partial(fit_with_lightning, shuffled_by_torch),
-        "list": partial(fit_with_lightning, indices_in_a_list),
-        "slots": slots_without_set_epoch,
-        "short batches": partial(fit_with_lightning, short_batches),
-    }
-    found = run(cases, 1, tmp_path)
-    assert found["last step"] == ([True], "")
-    assert "first resumed epoch will be empty" in found["last step of a stream"][1]
-    assert "RunOnceLoader has no state_dict" in found["run once"][1]
-    assert [epoch for epoch, _, _ in found["loaded"][0][0]] == [0] + [1] * 8 + [2] * 8
-    assert_three_fresh_epochs(*found["shuffled"])
-    assert "Call the dataset's set_epoch" in found["list"][1]
-    assert "call set_epoch before each pass" in found["slots"][0][0]
-    assert "the loader's batch_size=3" in found["short batches"][1]
-
-
-def for_one_replica():
-    return DataLoader(Photos(), BATCH, sampler=ref.DistributedSampler(Photos(), 1, 0), num_workers=1)
-
-
-def fit_on(loader, folder):
-    return fit_with_lightning(lambda: loader, folder)
-
-
-@pytest.mark.slow
-def test_lightning_with_loaders_that_were_built_before_the_ranks_existed(tmp_path):
-    pytest.importorskip("lightning")
+def bucketed():
     dataset = ref.SeededDataset(Photos())
-    loaders = {
-        "sampler": DataLoader(dataset, BATCH, sampler=ref.DistributedSampler(dataset)),
-        "fixed": ref.FixedWorkerLoader(Photos(), BATCH, shuffle=True),
-        "persistent": ref.FixedWorkerLoader(Photos(), BATCH, shuffle=True, num_workers=2, persistent_workers=True),
-        "stream": DataLoader(ref.SeededStream(ref.ShardedStream(range(SIZE)), augment), BATCH),
-        "prefetched": ref.Prefetcher(DataLoader(Photos(), BATCH, num_workers=1), "cpu"),
-    }
-    cases = {name: partial(fit_on, loader) for name, loader in loaders.items()}
-    cases["resumed"] = partial(resumes_from_a_last_step, for_one_replica)
-    cases["resumed, fixed"] = partial(resumes_from_a_last_step, fixed)
-    found = run(cases, 2, tmp_path)
-    assert "the order differs from the unbroken run's" in found["resumed"][1]
-    assert found["resumed, fixed"] == ([True, True], "")
-    for name in ("sampler", "fixed", "persistent"):
-        assert_three_fresh_epochs(*found[name])
-    assert "ShardedStream was built before the process group" in found["stream"][1]
-    assert "does not shard a Prefetcher" in found["prefetched"][1]
+    options = {"num_workers": 1, "persistent_workers": True}
+    return DataLoader(dataset, batch_sampler=Buckets(ref.ElasticSampler(dataset)), **options)
 
 
-def with_accelerate(build, folder, **configuration):
+def told(loader, epochs):
+    seen = []
+    for epoch in epochs:
+        loader.sampler.set_epoch(epoch)
+        seen += [pair for batch in loader for pair in pairs(batch)]
+    return seen
+
+
+def test_lightnings_epoch_reaches_a_hidden_sampler(on_ranks):
+    assert on_ranks(1, fit, bucketed) == [told(sampled(), range(3))]
+
+
+def from_epoch_100(loader, epoch):
+    loader.sampler.set_epoch(100 + epoch)
+
+
+def test_the_programs_epoch_wins_over_lightnings(on_ranks):
+    assert on_ranks(1, fit, sampled, on_epoch=from_epoch_100) == [told(sampled(), range(100, 103))]
+
+
+@pytest.mark.parametrize("build", [sampled, streamed, partial(fixed, persistent_workers=True)])
+def test_a_loader_may_be_built_before_lightnings_ranks_exist(build, on_ranks):
+    assert_three_fresh_epochs(on_ranks(2, fit, build()))
+
+
+def prepared(build, **configuration):
     import accelerate
 
     configuration = accelerate.DataLoaderConfiguration(**configuration)
-    loader = accelerate.Accelerator(cpu=True, dataloader_config=configuration).prepare(build())
-    return [row(epoch, batch) for epoch in range(3) for batch in loader]
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=configuration)
+    return accelerator, accelerator.prepare(build())
 
 
-def split_sampler():
-    return DataLoader(Photos(), BATCH, sampler=ref.DistributedSampler(Photos()))
-
-
-def split_stream():
-    return DataLoader(ref.SeededStream(ref.ShardedStream(range(SIZE)), augment), BATCH, num_workers=1)
+def with_accelerate(build, **configuration):
+    _, loader = prepared(build, **configuration)
+    return [pair for _ in range(3) for batch in loader for pair in pairs(batch)]
 
 
 class OwnGenerator(Photos):
@@ -182,73 +235,78 @@ class OwnGenerator(Photos):
         return {"id": index, "noise": get_worker_info().seed % 2**40 * SIZE + index}
 
 
-def fixed(dataset_type=Photos, **options):
-    return ref.FixedWorkerLoader(dataset_type(), BATCH, shuffle=True, num_workers=2, **options)
+@pytest.mark.parametrize(
+    ("build", "configuration"),
+    [
+        (partial(fixed, persistent_workers=True), {"split_batches": True}),
+        (partial(fixed, OwnGenerator), {}),
+        (partial(sampled, num_replicas=1, num_workers=1, persistent_workers=True), {"use_stateful_dataloader": True}),
+    ],
+)
+def test_accelerate_rebuilds_a_loader(build, configuration, on_ranks):
+    assert_three_fresh_epochs(on_ranks(2, with_accelerate, build, **configuration))
 
 
-def unsplit_run_once():
-    return ref.RunOnceLoader(range(SIZE), partial(map, augment), batch_size=BATCH)
+def test_accelerates_epoch_reaches_spawned_workers(on_ranks):
+    build = partial(sampled, num_workers=1, persistent_workers=True, multiprocessing_context="spawn")
+    assert on_ranks(1, with_accelerate, build) == [told(sampled(), range(3))]
 
 
-@pytest.mark.slow
-def test_accelerate_on_two_ranks(tmp_path):
-    pytest.importorskip("accelerate")
-    cases = {
-        "sampler": partial(with_accelerate, split_sampler),
-        "dispatched": partial(with_accelerate, split_stream),
-        "not dispatched": partial(with_accelerate, split_stream, dispatch_batches=False),
-        "run once": partial(with_accelerate, unsplit_run_once),
-        "shuffled": partial(with_accelerate, shuffled_by_torch),
-        "fixed": partial(with_accelerate, fixed),
-        "split batches": partial(with_accelerate, partial(fixed, persistent_workers=True), split_batches=True),
-        "worker's seed": partial(with_accelerate, partial(fixed, OwnGenerator)),
-    }
-    found = run(cases, 2, tmp_path)
-    for name in ("sampler", "dispatched", "not dispatched"):
-        assert "Pass num_replicas=1" in found[name][1]
-    assert "does not shard a RunOnceLoader" in found["run once"][1]
-    for name in ("shuffled", "fixed", "split batches", "worker's seed"):
-        assert_three_fresh_epochs(*found[name])
+@pytest.mark.parametrize(("build", "configuration"), [(sampled, {}), (streamed, {"dispatch_batches": False})])
+def test_accelerate_is_refused_what_has_been_split_already(build, configuration, on_ranks):
+    with pytest.raises(RuntimeError, match="Pass num_replicas=1"):
+        on_ranks(2, with_accelerate, build, **configuration)
 
 
-def resumed_without_set_epoch(folder):
-    import accelerate
+def gathered():
+    accelerator, loader = prepared(partial(DataLoader, range(26), 4))
+    return sorted(int(n) for batch in ref.Prefetcher(loader, "cpu") for n in accelerator.gather_for_metrics(batch))
 
+
+def test_a_prefetcher_leaves_accelerates_metrics_whole(on_ranks):
+    assert on_ranks(2, gathered) == [list(range(26))] * 2
+
+
+def from_epoch_2(part):
+    _, loader = prepared(sampled)
+    (loader.dataset if part == "dataset" else loader.batch_sampler.sampler).set_epoch(2)
+    return sorted(pair for batch in loader for pair in pairs(batch))
+
+
+@pytest.mark.parametrize("part", ["dataset", "sampler"])
+def test_the_programs_epoch_wins_over_accelerates_count(part, on_ranks):
+    assert on_ranks(1, from_epoch_2, part) == [sorted(told(sampled(), [2]))]
+
+
+def resumed_by_accelerate(folder, *, sets_epoch, stop=None, **configuration):
+    runs = []
     for resume in (False, True):
-        accelerator, model = accelerate.Accelerator(cpu=True), torch.nn.Linear(1, 1)
-        loader = DataLoader(ref.SeededDataset(Photos()), BATCH)
-        loader, model, optimizer = accelerator.prepare(loader, model, torch.optim.Adam(model.parameters()))
+        accelerator, loader = prepared(sampled, **configuration)
+        model = torch.nn.Linear(1, 1)
+        model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
         if resume:
             accelerator.load_state(folder)
-        for _ in loader:
-            accelerator.backward(model(torch.ones(1)).sum())
-            optimizer.step()
-        accelerator.save_state(folder)
+        runs.append([])
+        for epoch in range(resume, 3):
+            if resume and sets_epoch:
+                loader.set_epoch(epoch)
+            for batch in loader:
+                accelerator.backward(model(torch.ones(1)).sum())
+                optimizer.step()
+                runs[-1].append(pairs(batch))
+                if len(runs[0]) == stop and not resume:
+                    accelerator.save_state(folder)
+    return runs[1] == runs[0][stop:]
 
 
-def test_a_resume_that_accelerate_takes_for_epoch_0_is_reported(tmp_path):
-    pytest.importorskip("accelerate")
-    _, warnings = run({"resumed": resumed_without_set_epoch}, 1, tmp_path)["resumed"]
-    assert warnings.count("call set_epoch on the prepared loader") == 1
+def test_a_resume_that_accelerate_takes_for_epoch_0_is_refused(on_ranks, tmp_path):
+    assert on_ranks(1, resumed_by_accelerate, tmp_path, sets_epoch=True, stop=8) == [True]
+    with pytest.raises(RuntimeError, match="Call set_epoch on the prepared loader"):
+        on_ranks(1, resumed_by_accelerate, tmp_path, sets_epoch=False, stop=8)
 
 
-def spawned():
-    dataset = ref.SeededDataset(Photos())
-    return ref.FixedWorkerLoader(
-        dataset, BATCH, num_workers=1, persistent_workers=True, multiprocessing_context="spawn"
-    )
-
-
-def with_fabric(folder):
-    import lightning
-
-    loader = lightning.Fabric(accelerator="cpu").setup_dataloaders(shuffled_by_torch())
-    return [row(epoch, batch) for epoch in range(3) for batch in loader]
-
-
-@pytest.mark.slow
-def test_the_epoch_reaches_spawned_workers_and_comes_from_fabric(tmp_path):
-    pytest.importorskip("accelerate")
-    pytest.importorskip("lightning")
-    for outcome in run({"spawn": partial(with_accelerate, spawned), "fabric": with_fabric}, 1, tmp_path).values():
-        assert_three_fresh_epochs(*outcome)
+@pytest.mark.parametrize("sets_epoch", [False, True])
+@pytest.mark.parametrize("stop", [11, 16])
+def test_accelerates_stateful_loader_resumes(sets_epoch, stop, on_ranks, tmp_path):
+    options = {"sets_epoch": sets_epoch, "stop": stop, "use_stateful_dataloader": True}
+    assert on_ranks(1, resumed_by_accelerate, tmp_path, **options) == [True]

@@ -109,7 +109,9 @@ def test_a_shuffle_is_seeded_before_the_trainer_draws():
 
 @pytest.mark.parametrize("loader_type", [DataLoader, FixedWorkerLoader])
 def test_epoch_length_and_attributes_are_the_loaders(loader_type):
-    original = on_cpu(loader_type(TellsEpoch(), 2, sampler=DistributedSampler(range(4), 1, 0), collate_fn=list))
+    original = on_cpu(
+        loader_type(TellsEpoch(), 2, sampler=DistributedSampler(range(4)), collate_fn=list, num_workers=1)
+    )
     list(original)
     prefetcher = pickle.loads(pickle.dumps(original))
     prefetcher.set_epoch(3)

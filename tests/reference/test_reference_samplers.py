@@ -127,8 +127,8 @@ def test_resume_with_prefetching_workers(make):
     unbroken, broken, resumed = loader_at_epoch_3(5), loader_at_epoch_3(5), loader_at_epoch_3(99)
     head = list(itertools.islice(broken, 3))
     state = json.loads(json.dumps(broken.sampler.state_dict(consumed=12)))
-    with pytest.warns(UserWarning, match="prefetched and not trained on"):
-        assert broken.sampler.state_dict()["position"] > state["position"]
+    with pytest.raises(RuntimeError, match="prefetched and not trained on"):
+        broken.sampler.state_dict()
     resumed.sampler.load_state_dict(state)
     assert len(resumed) == len(unbroken) - 3
     assert head + list(resumed) == list(unbroken)

@@ -199,6 +199,7 @@ def test_a_stream_repeats_exactly_and_separates_ranks_workers_and_epochs():
 @given(seed=st.integers(), size=st.integers(0, 6))
 def test_a_stream_and_its_consumer_do_not_disturb_each_other(seed, size):
     stream = SeededStream(NoisyStream(size), seed=seed)
+    stream.set_epoch(0)
     expected = list(stream)
     seed_all(1)
     own_draws = [draw() for _ in range(size)]

@@ -89,11 +89,11 @@ def test_a_mapped_file_reaches_persistent_workers_by_name(tmp_path, start):
 
 
 @pytest.mark.parametrize("make", [lambda: PackedTokens(DOCUMENTS, 64), lambda: Mixture([range(9)], [1], length=30)])
-def test_a_second_pass_with_no_epoch_warns(make):
-    loader = DataLoader(make(), 4)
-    list(loader)
-    with pytest.warns(UserWarning, match="nothing has told it the epoch"):
-        list(loader)
+def test_passes_with_no_epoch_are_counted(make):
+    counted, told = make(), make()
+    for epoch in range(3):
+        told.set_epoch(epoch)
+        torch.testing.assert_close(list(DataLoader(counted, 4)), list(DataLoader(told, 4)))
 
 
 @pytest.mark.parametrize(

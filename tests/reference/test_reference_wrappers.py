@@ -91,20 +91,30 @@ def test_a_datasets_state_is_saved_through_its_wrapper(wrap):
 
 
 class StatefulStream(IterableDataset):
-    state_dict = load_state_dict = dict
+    def __init__(self, first=0):
+        self.first = self.latest = first
 
     def __iter__(self):
-        return iter(range(4))
+        for self.latest in range(self.first, self.first + 4):  # noqa: B020
+            yield self.latest
+
+    def state_dict(self):
+        return {"latest": self.latest}
+
+    def load_state_dict(self, state):
+        self.first = state["latest"] + 1
 
 
 @pytest.mark.parametrize("wrap", STREAM_WRAPPERS)
-def test_a_streams_state_is_not_ignored_in_silence(wrap):
+def test_a_streams_own_state_must_come_out_the_same_when_it_is_read_again(wrap):
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
-    first, second = (stateful.StatefulDataLoader(wrap(StatefulStream()), collate_fn=list) for _ in range(2))
+    first, same, other = (stateful.StatefulDataLoader(wrap(StatefulStream(n)), collate_fn=list) for n in (0, 0, 5))
     next(iter(first))
-    second.load_state_dict(first.state_dict())
-    with pytest.warns(UserWarning, match="state_dict of the wrapped StatefulStream was not saved"):
-        assert samples(second) == [1, 2, 3]
+    same.load_state_dict(first.state_dict())
+    assert samples(same) == [1, 2, 3]
+    other.load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match="left the wrapped StatefulStream in another state"):
+        samples(other)
 
 
 class SplitsItself(IterableDataset):
@@ -137,30 +147,42 @@ def test_a_stream_that_splits_itself_over_workers_is_cut_once(make):
     assert samples(loader) == [1, 3, 5, 7, 9, 11]
 
 
-def test_a_stream_that_is_split_over_ranks_already_is_reported():
-    split = pytest.importorskip("datasets.distributed").split_dataset_by_node(hugging_face_stream(), 0, 2)
-    with pytest.warns(UserWarning, match="Leave out split_dataset_by_node"):
-        ref.ShardedStream(split, 2, 0)
+@pytest.mark.parametrize("wrap", [lambda stream: stream, partial(ref.SeededStream, sharded=False)])
+def test_a_stream_that_is_split_over_ranks_already_is_refused(wrap):
+    by_node = pytest.importorskip("datasets.distributed").split_dataset_by_node(hugging_face_stream(), 0, 2)
+    for split in (by_node, ref.ShardedStream(range(8), 2, 0)):
+        with pytest.raises(ValueError, match="already been split over the ranks"):
+            ref.ShardedStream(wrap(split), 2, 0)
 
 
-def test_round_robin_with_a_sharding_stage_is_reported():
-    with pytest.warns(UserWarning, match="Use policy=broadcast"):
+class Shuffled:
+    def __iter__(self):
+        yield from torch.randperm(8).tolist()
+
+
+@pytest.mark.parametrize(("replicas", "workers"), [(2, 0), (1, 2)])
+def test_a_shuffle_that_differs_between_its_readers_is_refused(replicas, workers):
+    def share(stream, rank):
+        return samples(DataLoader(ref.ShardedStream(stream, replicas, rank), num_workers=workers, collate_fn=list))
+
+    with pytest.raises(ValueError, match="Pass sharded=False"):
+        share(ref.SeededStream(Shuffled()), 0)
+    for make in (partial(ref.SeededStream, Shuffled(), sharded=False), partial(ref.SeededStream, range(8))):
+        assert sorted(number for rank in range(replicas) for number in share(make(), rank)) == list(range(8))
+
+
+def test_round_robin_with_a_sharding_stage_is_refused():
+    with pytest.raises(ValueError, match="Use policy=broadcast"):
         ref.RunOnceLoader(range(4), ref.shard, policy=ref.round_robin, num_workers=2)
 
 
 @pytest.mark.parametrize("wrap", STREAM_WRAPPERS)
 def test_an_open_file_is_not_shared_by_workers(wrap, tmp_path):
     (tmp_path / "lines").write_text("a\nb\n")
-    options = {"num_workers": 2, "multiprocessing_context": "fork"}
     with open(tmp_path / "lines") as lines:
-        with pytest.warns(UserWarning, match="is an iterator"):
-            batches = iter(DataLoader(wrap(lines), **options))
-        for _ in range(2):
-            with pytest.raises(RuntimeError, match="an open file"):
-                next(batches)
-        assert list(batches) == []
-        with pytest.warns(UserWarning, match=r"is an iterator \(map\). If it reads an open file"):
-            list(DataLoader(wrap(map(str.strip, lines)), **options))
+        for iterator in (lines, map(str.strip, lines)):
+            with pytest.raises(ValueError, match=r"is an iterator \(\w+\). If it reads an open file"):
+                list(DataLoader(wrap(iterator), num_workers=1, multiprocessing_context="fork"))
 
 
 class Tagged(torch.Tensor):

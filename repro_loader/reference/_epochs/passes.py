@@ -150,11 +150,11 @@ class Piece:
         if not plan.is_persistent or (fetcher := torch_loaders.running_fetcher()) is None:
             return plan
         if self._fetcher is not None and self._fetcher() is not fetcher:
-            self._advance(plan)
+            self._begin_next_pass(plan)
         self._fetcher = weakref.ref(fetcher)
         return plan
 
-    def _advance(self, plan: Plan) -> None:
+    def _begin_next_pass(self, plan: Plan) -> None:
         """Move a persistent worker on to its next pass."""
         previous, plan.rounds = plan.epoch or UNTOLD, 0
         plan.epoch = self._clock.own or (plan.announced.get() if plan.announced else None)

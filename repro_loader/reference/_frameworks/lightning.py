@@ -7,6 +7,7 @@ any training callback. So a pass reads their count as it begins.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -26,6 +27,21 @@ _EPOCH_SETTER = ("lightning.fabric.utilities.data", "lightning_fabric.utilities.
 
 def is_passing_its_count() -> bool:
     return running(_EPOCH_SETTER, "_set_sampler_epoch", "dataloader") is not None
+
+
+@contextmanager
+def errors_unmasked() -> Iterator[None]:
+    """Let an error from the first ``iter(loader)`` reach the user.
+
+    Lightning would go on to tear down a fetcher that never started, and raise "Please call iter(combined_loader)
+    first" in its place.
+    """
+    try:
+        yield
+    except Exception:
+        if (loop := running(_FIT_LOOP, "setup_data")) is not None:
+            loop._data_fetcher = None
+        raise
 
 
 def find() -> Loop | None:

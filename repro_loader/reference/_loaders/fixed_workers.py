@@ -13,6 +13,7 @@ from .._epochs.epoch import Epoch
 from .._epochs.passes import lead
 from .._epochs.reading import Leader, Reading
 from .._frameworks import accelerate, running_loop
+from .._frameworks.lightning import errors_unmasked
 from .._parts import forward_epoch, forward_epoch_to_parts
 from .._random.generators import ThreadCheck, iterate_privately
 from .._samplers.distributed import Dealer
@@ -112,6 +113,7 @@ class FixedWorkerLoader(DataLoader[T]):
     def _reseeding(self, batches: Any) -> Any:
         return ReseedingBatches(batches, self._seeder) if self.persistent_workers else batches
 
+    @errors_unmasked()
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         reading = Reading(running_loop(), self.dataset, super()._index_sampler)
         sampler = getattr(self.batch_sampler, "sampler", self.sampler)

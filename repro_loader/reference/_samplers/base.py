@@ -16,6 +16,7 @@ from .._epochs.epoch import Epoch, EpochCell, Origin
 from .._epochs.passes import pieces_in
 from .._epochs.reading import Leader, Reading
 from .._frameworks import torch_loaders
+from .._frameworks.lightning import errors_unmasked
 from .._random.permutation import Permutation
 from .._ranks import Replica, has_other_ranks
 from .passes import Pass, Share
@@ -126,6 +127,7 @@ class ResumableSampler(Replica, Leader, Sampler[int], ABC):
         """Count this rank's indices: after the program's own ``load_state_dict``, those that remain."""
         return self._share(0 if self._restored_by_loader else self._start).length
 
+    @errors_unmasked()
     def __iter__(self) -> Iterator[int]:
         reading = Reading.find()
         self._settle()
@@ -260,6 +262,7 @@ class ResumableSampler(Replica, Leader, Sampler[int], ABC):
             return torch_loaders.has_undelivered_batches(iterator)
         return self._is_read_ahead and not self._pass.finished
 
+    @errors_unmasked()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the seed, epoch and position from ``state``, so that the next iteration continues from there."""
         if not isinstance(state, Mapping):

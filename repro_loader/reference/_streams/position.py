@@ -54,8 +54,9 @@ class ResumableItems(Iterator[Any]):
             )
         if self._plan.epoch and state["epoch"] != self._plan.epoch.key:
             raise ValueError(
-                f"the stream was saved in the middle of epoch {state['epoch']}, but is resumed in epoch "
-                f"{self._plan.epoch.key}. Call its set_epoch with the saved epoch before iter(loader)"
+                f"the StatefulDataLoader was saved in the middle of epoch {state['epoch']}, but is resumed in epoch "
+                f"{self._plan.epoch.key}. Call the stream's set_epoch with the saved epoch before iter(loader) or, "
+                "for a checkpoint from an epoch's last step, resume with a plain DataLoader"
             )
         for _ in range(state["position"]):
             next(self)

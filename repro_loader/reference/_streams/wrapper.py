@@ -9,6 +9,7 @@ from .._datasets.wrapper import Wrapper
 from .._epochs.epoch import Origin
 from .._epochs.reading import Reading
 from .._frameworks import running_loop, torch_loaders
+from .._frameworks.lightning import errors_unmasked
 from .position import ResumableItems
 from .source import Passes
 
@@ -32,6 +33,7 @@ class StreamWrapper(Wrapper):
         if torch_loaders.has_workers(reading.iterator):
             self._passes.require_restartable(self._wrapped)
 
+    @errors_unmasked()
     def __iter__(self) -> Iterator[Any]:
         plan = self._plan()
         if plan is None:
