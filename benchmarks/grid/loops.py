@@ -281,6 +281,6 @@ LOOPS: dict[str, tuple[Callable[[Run], None], tuple[str, ...]]] = {
     "torchdata": (torchdata_loop, ("torchdata.stateful_dataloader",)),
     "Lightning": (lightning_loop, ("lightning", "torchdata.stateful_dataloader")),
     "Fabric": (fabric_loop, ("lightning",)),
-    "accelerate": (accelerate_loop, ("accelerate",)),
+    "accelerate": (accelerate_loop, ("accelerate", "torch._dynamo")),
     "Trainer": (trainer_loop, ("transformers.trainer",)),
 }

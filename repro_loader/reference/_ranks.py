@@ -125,9 +125,17 @@ class Replica:
     def num_replicas(self) -> int:
         return self._find_place().world_size
 
+    @num_replicas.setter
+    def num_replicas(self, num_replicas: int) -> None:
+        self._place = Place(self.rank, integer("num_replicas", num_replicas, 1))
+
     @property
     def rank(self) -> int:
         return self._find_place().rank
+
+    @rank.setter
+    def rank(self, rank: int) -> None:
+        self._place = Place(integer("rank", rank, 0), self.num_replicas)
 
 
 def worker_and_count() -> tuple[int, int]:

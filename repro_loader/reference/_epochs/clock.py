@@ -12,6 +12,7 @@ The choice is made once for a pass, in the rank, and then belongs to that pass.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ from .reading import Reading
 class _History:
     """The passes over one outermost dataset."""
 
-    dataset: weakref.ref[Any]
+    dataset: Callable[[], object]
     # Which of the piece's outermost datasets this is. Their counts are apart, so their draws must be too.
     ordinal: int
     latest: Epoch | None = None
@@ -129,7 +130,9 @@ class Clock:
         for history in self._histories:
             if history.dataset() is dataset:
                 return history
-        self._histories.append(_History(weakref.ref(dataset), self._datasets_seen))
+        # A list or a range takes no weak reference.
+        reference = weakref.ref(dataset) if type(dataset).__weakrefoffset__ else lambda: dataset
+        self._histories.append(_History(reference, self._datasets_seen))
         self._datasets_seen += 1
         return self._histories[-1]
 

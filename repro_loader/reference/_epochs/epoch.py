@@ -6,7 +6,7 @@ import enum
 import multiprocessing
 import os
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from .._shared_bytes import SharedBytes
 
@@ -45,6 +45,9 @@ class EpochCell:
     own before it writes or starts workers.
     """
 
+    # Every piece has a cell, so a process with none has no pieces.
+    living: ClassVar[weakref.WeakSet[EpochCell]] = weakref.WeakSet()
+
     def __init__(self) -> None:
         self._use(SharedBytes.zeros(8 * len(Epoch._fields)), owner=os.getpid())
 
@@ -59,7 +62,7 @@ class EpochCell:
     def _use(self, memory: SharedBytes, owner: int | None) -> None:
         self._memory, self._owner = memory, owner
         self._words = memory.array.data.cast("q")
-        _cells.add(self)
+        self.living.add(self)
 
     def _take_ownership(self) -> None:
         if self._owner != os.getpid():
@@ -79,10 +82,9 @@ class EpochCell:
 
 
 def _before_fork() -> None:
-    for cell in list(_cells):
+    for cell in list(EpochCell.living):
         cell._before_starting_a_child()
 
 
-_cells: weakref.WeakSet[EpochCell] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork)

@@ -63,8 +63,8 @@ class Piece:
         if get_worker_info() is None and accelerate.is_relaying_set_epoch():
             self._hear_accelerate()
             return False
-        self._clock.set(number)
         self._revise_plans(Epoch(number, Origin.SET))
+        self._clock.set(number)
         return True
 
     def _hear_accelerate(self) -> None:
@@ -73,8 +73,9 @@ class Piece:
         for piece in pieces_in(self):
             if not _frameworks.is_passing_its_count():
                 piece._clock.trust_count()
-            elif prepared is not None and torch_loaders.has_running_workers(prepared):
-                plan = _passes.get(prepared._iterator, {}).get(piece._clock)
+            elif prepared is not None and torch_loaders.persistent_iterator(prepared) is not None:
+                plans = _passes.get(torch_loaders.persistent_iterator(prepared))
+                plan = None if plans is None else plans.get(piece._clock)
                 reading = Reading(_frameworks.running_loop(), prepared.dataset, prepared.batch_sampler)
                 if plan is not None and plan.announced is not None and reading.leader is None:
                     plan.announced.set(piece._clock.choose(reading))
@@ -92,17 +93,20 @@ class Piece:
                 continue
             if not torch_loaders.has_workers(iterator):
                 plan.epoch, plan.needs_epoch = epoch, None
-            elif self._clock.draws and plan.epoch and plan.epoch.key != epoch.key and not plan.is_persistent:
-                self._refuse_late_epoch(iterator, plan.epoch, epoch)
+            elif self._clock.draws and not plan.needs_epoch and torch_loaders.has_undelivered_batches(iterator):
+                self._require_same_number(epoch, plan)
 
-    def _refuse_late_epoch(self, iterator: Any, begun: Epoch, epoch: Epoch) -> None:
-        if torch_loaders.has_undelivered_batches(iterator):
+    def _require_same_number(self, epoch: Epoch, plan: Plan) -> None:
+        begun = self._clock.own or (plan.announced and plan.announced.get()) or plan.epoch
+        if begun and begun.number != epoch.number:
             raise RuntimeError(
                 f"set_epoch({epoch.number}) comes too late: workers are already reading {self._clock.piece} in epoch "
                 f"{begun.number}. Call it before iter(loader) (in Lightning, first in train_dataloader)"
             )
 
     def _follow(self, epoch: Epoch) -> None:
+        if epoch.origin is Origin.COUNTED and epoch.key and self._clock.own is None:
+            self._clock.require_countable(can_be_saved=False)
         self._clock.follow(epoch)
         if get_worker_info() is not None and self._clock.own is None:
             self._enter_workers_pass(Plan(epoch)).epoch = epoch
@@ -241,7 +245,7 @@ def _begin_pass(reading: Reading) -> weakref.WeakKeyDictionary[Clock, Plan]:
 
 
 def _before_a_worker_starts() -> None:
-    iterator = torch_loaders.running_iterator() if get_worker_info() is None else None
+    iterator = torch_loaders.running_iterator() if EpochCell.living and get_worker_info() is None else None
     if torch_loaders.has_workers(iterator) and iterator not in _passes:
         reading = Reading.find()
         if reading.loader is not None:

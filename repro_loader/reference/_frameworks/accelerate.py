@@ -64,7 +64,8 @@ class AccelerateLoop(Loop):
         self._loader = loader
         if (trainer := _trainer()) is not None:
             self.counts_epochs = True
-            self.is_training = self.keeps_first_length = bool(trainer.is_in_train and trainer.model.training)
+            is_evaluating = running(_TRAINER, "evaluation_loop") is not None
+            self.is_training = self.keeps_first_length = bool(trainer.is_in_train and not is_evaluating)
         self._dispatches = hasattr(type(loader), "_fetch_batches") and _shared("PartialState")["num_processes"] > 1
         batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         # skip_first_batches puts a wrapper of its own around the one that deals.

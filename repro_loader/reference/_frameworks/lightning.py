@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from .._arguments import length_if_any
 from .._checkpoints import has_state
-from .._ranks import has_other_ranks
+from .._ranks import Replica, has_other_ranks
 from . import torch_loaders
 from .lookup import running
 from .loop import Loop
@@ -57,7 +57,7 @@ class FabricLoop(Loop):
     def count(self) -> int:
         return self._passes - 1
 
-    def trusts_the_sampler(self) -> bool:
+    def trusts_the_sampler(self, dataset: object) -> bool:
         return has_other_ranks()
 
 
@@ -87,8 +87,10 @@ class LightningLoop(Loop):
             return None
         return self._batches_done() // (length_if_any(loader) or 1)
 
-    def trusts_the_sampler(self) -> bool:
-        return self.would_split_samplers
+    def trusts_the_sampler(self, dataset: object) -> bool:
+        trainer = self._trainer
+        loaders = _flattened([trainer.train_dataloader, trainer.val_dataloaders, trainer.test_dataloaders])
+        return self.would_split_samplers and any(getattr(each, "dataset", None) is dataset for each in loaders)
 
     def require_resumable(self, dataset: object, restored: dict[str, Any] | None) -> None:
         if not self._is_resuming() or (loader := self._loader_of(dataset)) is None:
@@ -103,6 +105,14 @@ class LightningLoop(Loop):
             raise RuntimeError(
                 "Lightning is resuming in mid-epoch, which would repeat or skip batches of a loader that lacks a "
                 "state or a length. Use a StatefulDataLoader over data with a __len__, or save between epochs"
+            )
+        sampler = getattr(loader, "sampler", None)
+        is_ours = isinstance(sampler, Replica)
+        shuffles_by_epoch = isinstance(sampler, DistributedSampler) and not is_ours and sampler.shuffle
+        if shuffles_by_epoch and self._batches_done() and self.count():
+            raise RuntimeError(
+                f"Lightning restores the loader before it calls set_epoch on its {type(sampler).__name__}, so the "
+                "rest of this epoch would be that of another order. Give the loader a reference sampler"
             )
 
     def require_room(self, dataset: object, samples: int) -> None:

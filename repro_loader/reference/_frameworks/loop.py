@@ -31,7 +31,7 @@ class Loop:
         """Return how often the loader of ``dataset`` has been started again in this epoch, if the framework knows."""
         return None
 
-    def trusts_the_sampler(self) -> bool:
+    def trusts_the_sampler(self, dataset: object) -> bool:
         """Tell whether the framework runs on several ranks and leaves the split to a ``DistributedSampler``."""
         return False
 

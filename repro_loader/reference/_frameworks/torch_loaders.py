@@ -35,8 +35,8 @@ def has_workers(iterator: Any) -> bool:
     return bool(getattr(iterator, "_num_workers", 0))
 
 
-def has_running_workers(loader: Any) -> bool:
-    return bool(loader.persistent_workers and loader._iterator is not None)
+def persistent_iterator(loader: Any) -> Any:
+    return loader._iterator if loader.persistent_workers else None
 
 
 def has_undelivered_batches(iterator: Any) -> bool:

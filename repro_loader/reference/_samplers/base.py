@@ -206,7 +206,7 @@ class ResumableSampler(Replica, Leader, Sampler[int], ABC):
                 f"{self._KIND} splits the data over {self.num_replicas} ranks, and the framework would split one "
                 "rank's share again. Pass num_replicas=1, or keep the loader from accelerator.prepare"
             )
-        is_trusted = reading.dataset is not None and reading.loop.trusts_the_sampler()
+        is_trusted = reading.dataset is not None and reading.loop.trusts_the_sampler(reading.dataset)
         if self.num_replicas == 1 and is_trusted and not reading.has_lightnings_wrapper:
             raise RuntimeError(
                 f"Lightning leaves the split to this {self._KIND}, so with num_replicas=1 every rank would read all "
