@@ -12,8 +12,9 @@ The choice is made once for a pass, in the rank, and then belongs to that pass.
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._ranks import has_other_ranks
@@ -29,6 +30,8 @@ class _History:
     # Which of the piece's outermost datasets this is. Their counts are apart, so their draws must be too.
     ordinal: int
     latest: Epoch | None = None
+    # How many passes have had each of a framework's numbers.
+    passes: Counter[int] = field(default_factory=Counter)
 
 
 class Clock:
@@ -71,7 +74,7 @@ class Clock:
             return reading.leader.epoch_for(reading)
         history = self._history_of(reading.dataset)
         if count is not None:
-            epoch = self._from_count(count, reading, history.latest)
+            epoch = self._from_count(count, reading, history)
         elif reading.samplers_number:
             epoch = Epoch(reading.samplers_number)
         elif (followed := self.cell.get()) is not None:
@@ -88,17 +91,17 @@ class Clock:
         history.latest, self._count_was_set = epoch, False
         return epoch
 
-    def _from_count(self, count: int, reading: Reading, latest: Epoch | None) -> Epoch:
+    def _from_count(self, count: int, reading: Reading, history: _History) -> Epoch:
         if (restarts := reading.loop.restarts(reading.dataset)) is not None:
             return Epoch(count, repeat=restarts)
         if self._count_was_set or not self.draws or reading.restored is not None:
-            return Epoch(count)
-        if latest is None:
+            history.passes[count] = 0
+        elif history.latest is None:
             reading.loop.require_true_count()
-        elif latest.number == count:
+        if repeat := history.passes[count]:
             self.require_countable(can_be_saved=False)
-            return Epoch(count, repeat=latest.repeat + 1)
-        return Epoch(count)
+        history.passes[count] += 1
+        return Epoch(count, repeat=repeat)
 
     def require_countable(self, *, can_be_saved: bool) -> None:
         if self.shuffles and has_other_ranks():
