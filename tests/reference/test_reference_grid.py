@@ -11,18 +11,14 @@ from benchmarks.grid.running import REFUSED, RIGHT, judge
 
 def is_refused(cell):
     """These are the refusals that the manual lists."""
-    if cell.event == cells.MORE_RANKS and (cell.piece not in ("Mixture", "PackedTokens") or cell.loop == "Lightning"):
-        # Under accelerate the sampler is for one replica, whatever the rank count.
-        if cell.loop != "accelerate":
-            return True
-    if (cell.loop, cell.piece, cell.event) == ("Lightning", "RunOnceLoader", cells.MID_EPOCH):
+    if cell.workers == "0" and cell.piece == ("FixedWorkerLoader" if cell.loop == "accelerate" else "Prefetcher"):
         return True
-    if (cell.loop, cell.piece, cell.event) == ("Lightning", "FixedWorkerLoader", cells.MID_EPOCH):
-        return True
-    if (cell.loop, cell.piece, cell.workers) == ("accelerate", "FixedWorkerLoader", "0"):
-        return True
-    is_untold = cell.loop == "torchdata" and not cell.resumes and cell.piece in cells.WITHOUT_A_SAMPLER
-    return is_untold or ((cell.piece, cell.workers) == ("Prefetcher", "0") and cell.loop != "accelerate")
+    # Under accelerate the sampler is for one replica, whatever the rank count.
+    if cell.event == cells.MORE_RANKS and cell.loop != "accelerate":
+        return cell.piece not in ("Mixture", "PackedTokens") or cell.loop == "Lightning"
+    if (cell.loop, cell.event) == ("Lightning", cells.MID_EPOCH):
+        return cell.piece in ("RunOnceLoader", "FixedWorkerLoader", "SeededDataset")
+    return cell.loop == "torchdata" and not cell.resumes and cell.piece in cells.WITHOUT_A_SAMPLER
 
 
 def sample():

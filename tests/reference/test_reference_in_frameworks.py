@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def frameworks():
-    for module in ("lightning", "accelerate", "torchdata.stateful_dataloader"):
+    for module in ("lightning", "accelerate", "torchdata.stateful_dataloader", "torch._dynamo"):
         pytest.importorskip(module)
 
 
@@ -278,7 +278,7 @@ def test_the_programs_epoch_wins_over_accelerates_count(part, on_ranks):
     assert on_ranks(1, from_epoch_2, part) == [sorted(told(sampled(), [2]))]
 
 
-def resumed_by_accelerate(folder, *, sets_epoch, stop=None, **configuration):
+def resumed_by_accelerate(folder, *, sets_epoch, stop, **configuration):
     runs = []
     for resume in (False, True):
         accelerator, loader = prepared(sampled, **configuration)
@@ -287,7 +287,7 @@ def resumed_by_accelerate(folder, *, sets_epoch, stop=None, **configuration):
         if resume:
             accelerator.load_state(folder)
         runs.append([])
-        for epoch in range(resume, 3):
+        for epoch in range(resume * stop // 8, 3):
             if resume and sets_epoch:
                 loader.set_epoch(epoch)
             for batch in loader:
@@ -299,14 +299,9 @@ def resumed_by_accelerate(folder, *, sets_epoch, stop=None, **configuration):
     return runs[1] == runs[0][stop:]
 
 
-def test_a_resume_that_accelerate_takes_for_epoch_0_is_refused(on_ranks, tmp_path):
-    assert on_ranks(1, resumed_by_accelerate, tmp_path, sets_epoch=True, stop=8) == [True]
+@pytest.mark.parametrize(("stop", "is_stateful"), [(8, False), (11, True), (16, True)])
+def test_a_resume_that_accelerate_takes_for_epoch_0_is_refused(stop, is_stateful, on_ranks, tmp_path):
+    resume = partial(on_ranks, 1, resumed_by_accelerate, tmp_path, stop=stop, use_stateful_dataloader=is_stateful)
+    assert resume(sets_epoch=True) == [True]
     with pytest.raises(RuntimeError, match="Call set_epoch on the prepared loader"):
-        on_ranks(1, resumed_by_accelerate, tmp_path, sets_epoch=False, stop=8)
-
-
-@pytest.mark.parametrize("sets_epoch", [False, True])
-@pytest.mark.parametrize("stop", [11, 16])
-def test_accelerates_stateful_loader_resumes(sets_epoch, stop, on_ranks, tmp_path):
-    options = {"sets_epoch": sets_epoch, "stop": stop, "use_stateful_dataloader": True}
-    assert on_ranks(1, resumed_by_accelerate, tmp_path, **options) == [True]
+        resume(sets_epoch=False)

@@ -96,7 +96,7 @@ class Clock:
             return Epoch(count, repeat=restarts)
         if self._count_was_set or not self.draws or reading.restored is not None:
             history.passes[count] = 0
-        elif history.latest is None:
+        if self.draws and not self._count_was_set and (history.latest is None or reading.restored is not None):
             reading.loop.require_true_count()
         if repeat := history.passes[count]:
             self.require_countable(can_be_saved=False)

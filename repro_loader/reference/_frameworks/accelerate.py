@@ -23,7 +23,7 @@ _TRAINER = ("transformers.trainer",)
 
 def starting_loader() -> Any:
     """Return the prepared loader that is passing its count on, as it does when a pass begins."""
-    loader = running(_LOADERS, "set_epoch")
+    loader = running(_LOADERS, "set_epoch", having="base_dataloader")
     return loader if loader is not None and running(_LOADERS, "__iter__") is not None else None
 
 

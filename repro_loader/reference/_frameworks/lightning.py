@@ -106,7 +106,7 @@ class LightningLoop(Loop):
                 "Lightning is resuming in mid-epoch, which would repeat or skip batches of a loader that lacks a "
                 "state or a length. Use a StatefulDataLoader over data with a __len__, or save between epochs"
             )
-        sampler = getattr(loader, "sampler", None)
+        sampler = getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
         is_ours = isinstance(sampler, Replica)
         shuffles_by_epoch = isinstance(sampler, DistributedSampler) and not is_ours and sampler.shuffle
         if shuffles_by_epoch and self._batches_done() and self.count():

@@ -180,8 +180,9 @@ class ResumableSampler(Replica, Leader, Sampler[int], ABC):
     def _follow_count(self, count: int, reading: Reading) -> None:
         number, latest = max(count + self._lead_over_count, 0), self._last_read
         repeat = reading.loop.restarts(reading.dataset)
-        if repeat is None and latest is None and self._depends_on_epoch:
-            reading.loop.require_true_count()
+        if repeat is None and (latest is None or reading.restored is not None):
+            if self._depends_on_epoch:
+                reading.loop.require_true_count()
         elif repeat is None and latest is not None and latest.number == number:
             self._require_ranks_in_step()
             repeat = latest.repeat + 1
