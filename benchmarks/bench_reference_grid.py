@@ -1,7 +1,8 @@
-"""The whole grid of reference pieces, loops, events and workers. Arguments keep only the cells that name them all."""
+"""The whole grid of reference pieces, loops, events and workers. Arguments are patterns that a cell must match."""
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import Counter, defaultdict
 from importlib.metadata import version
@@ -11,7 +12,7 @@ from .grid.running import REFUSED, RIGHT, WRONG, judge
 
 
 def main() -> int:
-    cells = [cell for cell in all_cells() if all(word in str(cell) for word in sys.argv[1:])]
+    cells = [cell for cell in all_cells() if all(re.search(pattern, str(cell)) for pattern in sys.argv[1:])]
     print(", ".join(f"{name} {version(name)}" for name in ("lightning", "accelerate", "transformers", "torchdata")))
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     # A fork costs more once a framework has been imported, so the loops that need none come first.

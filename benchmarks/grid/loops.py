@@ -275,12 +275,12 @@ def trainer_loop(run: Run) -> None:
     trainer.train(resume_from_checkpoint=run.is_resumed or None)
 
 
-# Each loop, with the modules that it needs.
+# Each loop, with the modules that it needs or would import anew in every rank.
 LOOPS: dict[str, tuple[Callable[[Run], None], tuple[str, ...]]] = {
     "plain loop": (plain_loop, ()),
     "torchdata": (torchdata_loop, ("torchdata.stateful_dataloader",)),
     "Lightning": (lightning_loop, ("lightning", "torchdata.stateful_dataloader")),
     "Fabric": (fabric_loop, ("lightning",)),
-    "accelerate": (accelerate_loop, ("accelerate", "torch._dynamo")),
+    "accelerate": (accelerate_loop, ("accelerate", "torch._dynamo", "datasets")),
     "Trainer": (trainer_loop, ("transformers.trainer",)),
 }

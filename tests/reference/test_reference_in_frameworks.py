@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def frameworks():
-    for module in ("lightning", "accelerate", "torchdata.stateful_dataloader", "torch._dynamo"):
+    for module in ("lightning", "accelerate", "torchdata.stateful_dataloader", "torch._dynamo", "datasets"):
         pytest.importorskip(module)
 
 
