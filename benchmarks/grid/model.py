@@ -52,6 +52,18 @@ def faults(cell: Cell, runs: list[list[list[Step]]], folder: Path, *, was_refuse
         yield f"an order came twice: {orders}"
 
 
+def may_be_refused(cell: Cell) -> bool:
+    """These are the refusals that the manual lists."""
+    if cell.workers == "0" and cell.piece == ("FixedWorkerLoader" if cell.loop == "accelerate" else "Prefetcher"):
+        return True
+    # Under accelerate the sampler is for one replica, whatever the rank count.
+    if cell.event == cells.MORE_RANKS and cell.loop != "accelerate":
+        return cell.piece not in ("Mixture", "PackedTokens") or cell.loop == "Lightning"
+    if (cell.loop, cell.event) == ("Lightning", cells.MID_EPOCH):
+        return cell.piece in ("RunOnceLoader", "FixedWorkerLoader", "SeededDataset")
+    return cell.loop == "torchdata" and not cell.resumes and cell.piece in cells.WITHOUT_A_SAMPLER
+
+
 def _knows_its_epoch(cell: Cell) -> bool:
     """Where nothing numbers the passes as the loop does, they need only be fresh."""
     if cell.event == cells.SEVERAL or (cell.event == cells.BREAK and cell.loop == "accelerate"):

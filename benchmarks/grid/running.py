@@ -46,7 +46,7 @@ def judge(cell: Cell) -> Outcome:
             runs.append(steps)
             if error:
                 break
-        if error and not _is_a_refusal(error):
+        if error and not (_is_a_refusal(error) and model.may_be_refused(cell)):
             return Outcome(WRONG, error)
         if faults := list(model.faults(cell, runs, folder, was_refused=bool(error))):
             return Outcome(WRONG, "; ".join(faults))

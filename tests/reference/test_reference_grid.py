@@ -9,18 +9,6 @@ from benchmarks.grid.loops import LOOPS
 from benchmarks.grid.running import REFUSED, RIGHT, judge
 
 
-def is_refused(cell):
-    """These are the refusals that the manual lists."""
-    if cell.workers == "0" and cell.piece == ("FixedWorkerLoader" if cell.loop == "accelerate" else "Prefetcher"):
-        return True
-    # Under accelerate the sampler is for one replica, whatever the rank count.
-    if cell.event == cells.MORE_RANKS and cell.loop != "accelerate":
-        return cell.piece not in ("Mixture", "PackedTokens") or cell.loop == "Lightning"
-    if (cell.loop, cell.event) == ("Lightning", cells.MID_EPOCH):
-        return cell.piece in ("RunOnceLoader", "FixedWorkerLoader", "SeededDataset")
-    return cell.loop == "torchdata" and not cell.resumes and cell.piece in cells.WITHOUT_A_SAMPLER
-
-
 def sample():
     """Return one cell for each loop and event."""
     generator, groups = random.Random(0), {}
@@ -36,7 +24,7 @@ def test_a_cell_is_right_or_refused(cell):
     for module in LOOPS[cell.loop][1]:
         pytest.importorskip(module)
     outcome = judge(cell)
-    assert outcome.verdict == (REFUSED if is_refused(cell) else RIGHT), outcome.detail
+    assert outcome.verdict == (REFUSED if model.may_be_refused(cell) else RIGHT), outcome.detail
 
 
 @pytest.mark.parametrize(

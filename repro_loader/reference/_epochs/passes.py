@@ -185,7 +185,7 @@ class Piece:
         )
         try:
             self._check_pass(reading)
-        except (RuntimeError, ValueError) as error:
+        except Exception as error:
             plan.refusal = error.with_traceback(None)
         try:
             if has_workers and reading.leader is not None and self._clock.own is None:

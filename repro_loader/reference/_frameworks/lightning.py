@@ -106,7 +106,8 @@ class LightningLoop(Loop):
                 "Lightning is resuming in mid-epoch, which would repeat or skip batches of a loader that lacks a "
                 "state or a length. Use a StatefulDataLoader over data with a __len__, or save between epochs"
             )
-        sampler = getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        sampler = getattr(loader if batch_sampler is None else batch_sampler, "sampler", None)
         is_ours = isinstance(sampler, Replica)
         shuffles_by_epoch = isinstance(sampler, DistributedSampler) and not is_ours and sampler.shuffle
         if shuffles_by_epoch and self._batches_done() and self.count():
