@@ -33,11 +33,11 @@ def in_process_group() -> bool:
 def known_place() -> Place | None:
     if in_process_group():
         return Place(dist.get_rank(), dist.get_world_size())
-    if get_worker_info() is not None and (inherited := _settings().get(_HERITAGE)) and inherited.place:
-        return Place(*inherited.place)
-    if "RANK" in os.environ:
+    inherited: Place | None = _settings().get(_HERITAGE, _Heritage()).place
+    # Any other child may be a rank of its own, which says so in its variables.
+    if "RANK" in os.environ and (inherited is None or get_worker_info() is None):
         return Place(int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", "1")))
-    return None
+    return inherited
 
 
 def current_place() -> Place:

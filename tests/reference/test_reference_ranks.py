@@ -1,6 +1,7 @@
 """How a piece learns its rank, whoever started it."""
 
 import multiprocessing.forkserver
+import operator
 from functools import partial
 
 import pytest
@@ -63,3 +64,15 @@ def draws_of_a_worker(rank):
 @pytest.mark.slow
 def test_a_forkserver_worker_knows_its_rank_without_any_variable(tmp_path):
     assert in_process_group(draws_of_a_worker, 2, tmp_path) == [True, True]
+
+
+def rank_in_a_pool(rank):
+    if not rank:
+        return 0
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(operator.attrgetter("rank"), [ref.SeededStream(range(4))])
+
+
+@pytest.mark.slow
+def test_a_pool_of_the_programs_own_knows_its_rank_too(tmp_path):
+    assert in_process_group(rank_in_a_pool, 2, tmp_path) == [0, 1]

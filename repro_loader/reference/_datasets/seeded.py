@@ -9,16 +9,14 @@ from torch.utils.data import Dataset
 
 from .._arguments import integer, is_map_style, mismatch
 from .._checkpoints import has_state, lend_state
-from .._epochs.reading import Reading
-from .._random.generators import ThreadCheck, next_draws, preserved_outside_workers, seed_globals
+from .._random.generators import next_draws, preserved_outside_workers, seed_globals
 from .batched_reads import may_pass_batches
-from .equal_seeds import SeededByPosition, require_distinct_seeds
-from .wrapper import Wrapper
+from .seeding import SeededByPosition
 
 T = TypeVar("T")
 
 
-class SeededDataset(Wrapper, SeededByPosition, Dataset[T]):
+class SeededDataset(SeededByPosition, Dataset[T]):
     """Make a sample's randomness a function of ``(seed, epoch, index)`` alone.
 
     The global generators of ``random``, NumPy and torch (CPU) are seeded before each sample, and put back
@@ -31,10 +29,8 @@ class SeededDataset(Wrapper, SeededByPosition, Dataset[T]):
     def __init__(self, dataset: Dataset[T] | Any, *, seed: int = 0) -> None:
         if not is_map_style(dataset):
             raise TypeError(mismatch("dataset", dataset, "map-style (SeededStream takes iterables)"))
-        super().__init__(draws=True)
+        super().__init__(seed)
         self.dataset = dataset
-        self.seed = integer("seed", seed)
-        self._check_thread = ThreadCheck(type(self).__name__)
         self._needs_single_reads = False
         if has_state(dataset):
             lend_state(dataset, self)
@@ -92,11 +88,3 @@ class SeededDataset(Wrapper, SeededByPosition, Dataset[T]):
     def _prepare_to_read(self) -> int:
         self._check_thread()
         return self._epoch_to_read().key
-
-    def set_epoch(self, epoch: int) -> None:
-        super().set_epoch(epoch)
-        self._check_thread.trust_this_thread()
-
-    def _check_pass(self, reading: Reading) -> None:
-        super()._check_pass(reading)
-        require_distinct_seeds(reading)

@@ -39,6 +39,10 @@ def is_rebuilding(loader: object) -> bool:
     return running(_LOADERS, "prepare_data_loader", "dataloader") is loader
 
 
+def is_prepared(loader: object) -> bool:
+    return type(loader).__module__ in _LOADERS
+
+
 def open_passes() -> int:
     """Count the passes that prepared loaders have begun and not read to the end."""
     references = _shared("GradientState").get("_dataloader_references_ref", ())

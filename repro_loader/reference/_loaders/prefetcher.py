@@ -85,7 +85,7 @@ class Prefetcher(Generic[T]):
         # Starting a loader forks, and draws its seeds from the global generator: both belong in the caller's thread.
         batches: Iterator[Any] = _with_snapshots(iter(self.loader), self._consumed)
         batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
-        if accelerate.open_passes() > open_passes:
+        if accelerate.is_prepared(self.loader) or accelerate.open_passes() > open_passes:
             # accelerate takes its loader's position for the loop's, and runs collectives in it. It reads ahead itself.
             for batch, _ in batches:
                 yield self._transfer.finish(batch, None)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
-from .._frameworks import running_loop
+from .._frameworks import accelerate, running_loop
 from .._parts import parts_of
 from .._ranks import Replica
 from .._streams.sharding import ShardedStream
 
 
 def require_split_loader(loader: object) -> None:
-    if not isinstance(loader, DataLoader) or type(loader).__module__.startswith("accelerate."):
+    if not isinstance(loader, DataLoader) or accelerate.is_prepared(loader):
         return
     if isinstance(loader.dataset, IterableDataset):
         is_unsplit = running_loop().would_split_streams and not _is_split(loader.dataset)

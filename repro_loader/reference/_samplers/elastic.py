@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from .._arguments import INT64_MAX, TAILS, Tail, integer, length, require_choice
-from .base import ResumableSampler, require_a_full_round, share_of
+from .._arguments import INT64_MAX, Tail, integer
+from .base import share_of
+from .distributed import Dealer
 from .passes import Share
 
 
-class ElasticSampler(ResumableSampler, torch.utils.data.DistributedSampler[int]):
+class ElasticSampler(Dealer, torch.utils.data.DistributedSampler[int]):
     """Deal one order out to any number of ranks, and resume it in mid-epoch on any other number.
 
     The state is a position in the global order, so it assumes that all ranks have consumed equally many samples,
@@ -34,17 +35,10 @@ class ElasticSampler(ResumableSampler, torch.utils.data.DistributedSampler[int])
         *,
         tail: Tail = "pad",
     ) -> None:
-        is_count = isinstance(dataset, numbers.Number)
-        self._size = integer("dataset", dataset, 0, INT64_MAX) if is_count else length("dataset", dataset)
-        require_choice("tail", tail, TAILS)
-        self.tail = tail
-        super().__init__([dataset], num_replicas, rank, shuffle, seed)
-        if self._place is not None:
-            self._settle()
-
-    def _settle(self) -> None:
-        require_a_full_round(self._size, self.num_replicas, self.tail)
-        super()._settle()
+        samples: Any = dataset
+        if isinstance(dataset, numbers.Number):
+            samples = range(integer("dataset", dataset, 0, INT64_MAX))
+        super().__init__(samples, num_replicas, rank, shuffle, seed, tail=tail)
 
     def _share(self, start: int) -> Share:
         remaining = share_of(self._size - start, self.num_replicas, self.rank, self.tail)

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from torch.nn import Module
+
 from .._checkpoints import has_state
 from .._epochs.passes import Plan
 from .._parts import parts_of
@@ -20,7 +22,8 @@ class ResumableItems(Iterator[Any]):
         self._items, self._plan = items, plan
         parts = list(parts_of(stream))
         self._replicas = [part.num_replicas for part in parts if isinstance(part, Replica)]
-        self._stateful = next(filter(has_state, parts), None)
+        # A transform may be a module, whose state is no position.
+        self._stateful = next((part for part in parts if has_state(part) and not isinstance(part, Module)), None)
         self._position = 0
         self._to_restore: dict[str, Any] | None = None
 

@@ -9,17 +9,16 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from .._arguments import integer, mismatch, require_callable, require_iterable
-from .._datasets.equal_seeds import SeededByPosition, require_distinct_seeds
-from .._epochs.reading import Reading
-from .._random.generators import KeyPart, ThreadCheck, next_draws, preserved_outside_workers, seed_globals
+from .._arguments import mismatch, require_callable, require_iterable
+from .._datasets.seeding import SeededByPosition
+from .._random.generators import KeyPart, next_draws, preserved_outside_workers, seed_globals
 from .._ranks import HasRank, actual_worker
 from .wrapper import StreamWrapper
 
 _END = object()
 
 
-class SeededStream(StreamWrapper, SeededByPosition, HasRank, IterableDataset[Any]):
+class SeededStream(SeededByPosition, StreamWrapper, HasRank, IterableDataset[Any]):
     """Seed the global generators before each item of an iterable, as ``SeededDataset`` does before each sample.
 
     A stream has no indices, so an item's draws are a function of ``(seed, epoch, rank, worker, position)``. There
@@ -50,27 +49,17 @@ class SeededStream(StreamWrapper, SeededByPosition, HasRank, IterableDataset[Any
             require_callable("key", key)
             if transform is None:
                 raise ValueError("key seeds the transform, but got transform=None")
-        super().__init__(draws=True, shuffles=not sharded)
+        super().__init__(seed, shuffles=not sharded)
         self.stream = stream
         self.transform = transform
-        self.seed = integer("seed", seed)
         self.key = key
         self.sharded = sharded
         self.rank = rank
         # A ShardedStream around this one needs all its readers to see the same order.
         self._must_not_draw = False
-        self._check_thread = ThreadCheck(type(self).__name__)
 
     def _draws_by_position(self) -> bool:
         return self.key is None
-
-    def set_epoch(self, epoch: int) -> None:
-        super().set_epoch(epoch)
-        self._check_thread.trust_this_thread()
-
-    def _check_pass(self, reading: Reading) -> None:
-        super()._check_pass(reading)
-        require_distinct_seeds(reading)
 
     def _items(self, epoch: int) -> Iterator[Any]:
         self._check_thread()

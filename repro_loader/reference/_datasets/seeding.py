@@ -1,4 +1,4 @@
-"""Refusing parts of one dataset that have equal seeds, and so would give their first samples equal draws."""
+"""What the seeded wrappers share. Parts of one dataset with equal seeds would draw alike, and are refused."""
 
 from __future__ import annotations
 
@@ -6,20 +6,34 @@ from typing import Any
 
 from torch.utils.data import ChainDataset, ConcatDataset
 
+from .._arguments import integer
 from .._epochs.reading import Reading
 from .._parts import parts_of
+from .._random.generators import ThreadCheck
+from .wrapper import Wrapper
 
 
-class SeededByPosition:
-    """A piece that numbers its samples from 0, wherever it stands in a larger dataset."""
+class SeededByPosition(Wrapper):
+    """A piece that seeds the global generators, and numbers its samples from 0 wherever it stands in a dataset."""
 
-    seed: int
+    def __init__(self, seed: int, *, shuffles: bool = False) -> None:
+        super().__init__(draws=True, shuffles=shuffles)
+        self.seed = integer("seed", seed)
+        self._check_thread = ThreadCheck(type(self).__name__)
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._check_thread.trust_this_thread()
+
+    def _check_pass(self, reading: Reading) -> None:
+        super()._check_pass(reading)
+        _require_distinct_seeds(reading)
 
     def _draws_by_position(self) -> bool:
         return True
 
 
-def require_distinct_seeds(reading: Reading) -> None:
+def _require_distinct_seeds(reading: Reading) -> None:
     # One look serves all the pieces of a pass, of which there may be thousands.
     if reading.seeds_are_distinct:
         return
