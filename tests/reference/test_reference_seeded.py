@@ -25,7 +25,7 @@ from reference_helpers import (
 from torch.utils.data import DataLoader
 
 from repro_loader.reference import LockedDataset, SeededDataset, SeededStream, ShardedStream
-from repro_loader.reference._generators import mix, preserved_globals, seed_globals
+from repro_loader.reference._random.generators import mix, preserved_globals, seed_globals
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=50)
 
@@ -199,6 +199,7 @@ def test_a_stream_repeats_exactly_and_separates_ranks_workers_and_epochs():
 @given(seed=st.integers(), size=st.integers(0, 6))
 def test_a_stream_and_its_consumer_do_not_disturb_each_other(seed, size):
     stream = SeededStream(NoisyStream(size), seed=seed)
+    stream.set_epoch(0)
     expected = list(stream)
     seed_all(1)
     own_draws = [draw() for _ in range(size)]
