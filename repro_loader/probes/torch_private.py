@@ -21,7 +21,6 @@ from repro_loader.probes.patching import Patches
 
 PARSE_TO = getattr(torch._C._nn, "_parse_to", None)  # reads the arguments of `Module.to`
 
-
 Around = Callable[[Callable[[], Any]], Any]  # runs around each `next` of a pass
 
 _FETCHERS = ("_utils.fetch._MapDatasetFetcher", "_utils.fetch._IterableDatasetFetcher")

@@ -9,6 +9,7 @@ import pytest
 from harness_parts import Rows, check_named, found, judge, sharded
 
 from repro_loader import record, section
+from repro_loader.sandbox.model import Way
 
 
 class Guarded(Rows):
@@ -70,8 +71,13 @@ LOCKS = {
 }
 
 
-@pytest.mark.parametrize(("make", "shared"), LOCKS.values(), ids=LOCKS)
-def test_locks_are_told_apart(make, shared, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [*((name, Way.OVERLAY) for name in LOCKS), ("filelock", Way.SUPERVISOR), ("flock per rank", Way.SUPERVISOR)],
+    indirect=["way"],
+)
+def test_locks_are_told_apart(name, way, tmp_path):
+    make, shared = LOCKS[name]
     report = judge(
         lambda env: sharded(Guarded(make(env, tmp_path), 16), env), "locks", ranks=2, workers=2, delays="off"
     )
