@@ -5,19 +5,23 @@ EXTRAS ?= dev,ecosystem
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 
-# Each rank imports the tests' modules afresh, and would otherwise compile them too.
+# Each process would otherwise compile the libraries that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench mutate dist
+.PHONY: bytecode demo test test-slow lint bench mutate dist
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo/run_demo.py
 
-test: $(VENV)/installed-dev
+test: bytecode
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/installed-dev
+test-slow: bytecode
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
+
+# Each rank imports these afresh, and its sandbox would not keep what it compiled.
+bytecode: $(VENV)/installed-dev
+	$(BIN)/python -m compileall -q repro_loader tests examples benchmarks
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -37,8 +37,9 @@ MEMBERS = {
     "persistent_workers prefetch_factor rank resume_at section seed shared skip start_method world_size",
 }
 OPTIONS = (
-    "allow budget coverage delays epochs ignore invariant key max-batches mixture nodes profile ranks replicas require "
-    "resume-ranks resume-workers sections seed seeding setup source start strict timeout virtual-ranks workers"
+    "allow budget coverage delays epochs ignore in-place invariant key max-batches mixture nodes profile ranks "
+    "replicas require resume-ranks resume-workers sections seed seeding setup source start strict timeout "
+    "virtual-ranks workers"
 )
 
 

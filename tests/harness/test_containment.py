@@ -176,6 +176,7 @@ def test_stuck(repro):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_outlives_pytest(ending, tmp_path, tmp_path_factory, scratch):
     os.mkfifo((cache := tmp_path_factory.mktemp("cache")) / "fifo")  # A download cache stays real.

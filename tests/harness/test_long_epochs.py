@@ -25,14 +25,14 @@ class Counting(Rows):
         return index
 
 
-def test_coverage_of_a_large_dataset_is_checked_in_full_without_loading_it(tmp_path):
+def test_coverage_of_a_large_dataset_is_checked_in_full_without_loading_it(real_path):
     def build(env):
-        return sharded(Counting(SIZE, tmp_path / "tally"), env, 8)
+        return sharded(Counting(SIZE, real_path / "tally"), env, 8)
 
     report = judge(build, "coverage", "randomness", profile="standard", workers=0)
     assert (found(report), check_named(report, "missing-samples").status) == ({}, "passed")
     assert any("indices requested, contents not checked" in note for note in report.notes)
-    assert os.path.getsize(tmp_path / "tally") < SIZE / 5  # by all runs together
+    assert os.path.getsize(real_path / "tally") < SIZE / 5  # by all runs together
 
 
 def test_a_short_run_with_another_seed_leaves_the_coverage_of_whole_epochs_checked():

@@ -75,6 +75,7 @@ def test_bad_flag(run, flags, message):
 
 
 @pytest.mark.parametrize("mode", ["prepend", "importlib"])
+@pytest.mark.slow
 def test_classes_of_a_test_file_reach_spawned_workers(suite, run, mode):
     suite("definitions", "my tests")
     result = run(f"--import-mode={mode}", "--repro-loader", "--repro-loader-profile=quick", "-v")

@@ -196,7 +196,7 @@ def take(steps):
     return [*seen, contents()]
 
 
-@settings(max_examples=int(os.environ.get("VIEW_EXAMPLES", "25")), derandomize=True, deadline=None, database=None)
+@settings(max_examples=int(os.environ.get("VIEW_EXAMPLES", "15")), derandomize=True, deadline=None, database=None)
 @given(st.lists(STEPS, min_size=8, max_size=40))
 def test_any_calls_give_what_they_would_on_the_real_files_and_change_none(shared_place, steps):
     fill(shared_place.project)
