@@ -33,6 +33,13 @@ def is_inherited(path: str) -> bool:
     return not here.in_rank and os.path.isabs(path) and _slot(path) not in _opened
 
 
+def note_side_effect() -> None:
+    """What Python itself does to start workers and to import modules disturbs no other run."""
+    frame = first_caller()
+    if not (frame and frame.f_globals.get("__name__", "").startswith(("multiprocessing.", "importlib."))):
+        emit_once(SideEffect())
+
+
 @contextmanager
 def watching_side_effects() -> Iterator[None]:
     watching = True
@@ -44,9 +51,7 @@ def watching_side_effects() -> Iterator[None]:
         if event == "open" and not here.in_rank:
             _opened.add(_slot(os.path.realpath(args[0]) if os.path.islink(args[0]) else args[0]))
         if event in _SOCKETS:
-            frame = first_caller()
-            if not (frame and frame.f_globals.get("__name__", "").startswith("multiprocessing.")):
-                emit_once(SideEffect())
+            note_side_effect()
             return
         # A slow import or a long scan is no hang. Asking for the same name again and again may be one.
         only_reads = event != "open" or not args[2] & (os.O_WRONLY | os.O_RDWR)

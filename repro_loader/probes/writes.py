@@ -13,12 +13,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from repro_loader.probes.callsite import first_caller, user_site
-from repro_loader.probes.context import emit, emit_once, here
+from repro_loader.probes.callsite import user_site
+from repro_loader.probes.context import emit, here
 from repro_loader.probes.patching import Patches
+from repro_loader.probes.side_effects import note_side_effect
 from repro_loader.sandbox import overlay
 from repro_loader.sandbox.model import NO_VIEW, Sandbox, Way, is_within
-from repro_loader.trace.events import SideEffect, WriteRefused
+from repro_loader.trace.events import WriteRefused
 
 SAVE = "repro_loader.save"  # an audit event, with the path and the name of the function
 
@@ -112,9 +113,7 @@ def _consider(write: Write, own: tuple[str, ...]) -> None:
     if is_within(write.path, own) and not is_within(write.path, ["/dev/shm"]):
         return
     if here.sandbox is None or here.sandbox.is_real(write.path):
-        frame = first_caller()
-        if not (frame and frame.f_globals.get("__name__", "").startswith(("multiprocessing.", "importlib."))):
-            emit_once(SideEffect())
+        note_side_effect()
     elif reason := _obstacle(write, here.sandbox):
         here.muted = False
         goes_on = write.may_only_read and not here.sandbox.way.has_a_view

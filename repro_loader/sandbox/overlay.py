@@ -92,10 +92,10 @@ def was_made_here(folder: str, sandbox: Sandbox) -> bool:
 def _folders_to_cover(sandbox: Sandbox) -> list[str]:
     """The places where programs usually write come first. Only the folders around them are taken apart."""
     mounts = {each.mountpoint: each for each in psutil.disk_partitions(all=True)}
+    points = list(mounts)
     mounts = {path: each for path, each in mounts.items() if not sandbox.is_real(path)}
     if sandbox.is_project_enclosed or any(each.fstype == "autofs" for each in mounts.values()):
         raise OSError("an overlay would expose the project, or keep a file system from being mounted on demand")
-    points = [each.mountpoint for each in psutil.disk_partitions(all=True)]
     usual = [sandbox.project, *map(os.path.realpath, (tempfile.gettempdir(), os.path.expanduser("~")))]
     writable = [path for path, each in mounts.items() if "rw" in each.opts.split(",") and os.path.isdir(path)]
     tops = dict.fromkeys(top for path in ("/", *writable) for top in _without_mounts_below(path, points, usual))
