@@ -8,7 +8,7 @@ from importlib import import_module
 
 from repro_loader import check
 from repro_loader.checks.registry import FAMILY_OF
-from repro_loader.scenario.platform import usable_cores
+from repro_loader.settings.platform import usable_cores
 
 CHECKS = 200
 

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import torch
 
 from repro_loader import record
-from repro_loader.investigation.extents import bounds_for
-from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.digest import describe
-from repro_loader.trace.events import EpochEnd, EpochStart
+from repro_loader.search.extents import bounds_for
+from repro_loader.settings.scenario import Scenario
+from repro_loader.history.values.digest import describe
+from repro_loader.history.events import EpochEnd, EpochStart
 
 from . import _pipelines
 from ._measure import MB, against, interleave, timed

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from repro_loader.checks.registry import FAMILY_OF
-from repro_loader.investigation.checking import investigate
-from repro_loader.investigation.replaying import replay
-from repro_loader.scenario.options import Options
+from repro_loader.search.checking import investigate
+from repro_loader.search.replaying import replay
+from repro_loader.settings.options import Options
 
 from ._measure import PIPELINES
 

@@ -29,7 +29,8 @@ def _or_raise(check: Callable[..., Report], target: Any, **options: Any) -> Repo
     report = check(target, **options)
     report.raise_for_errors()
     if is_unchecked(report):
-        raise NotChecked(f"{report.target}: no scenario ran. {' '.join(report.notes[:1])}", report)
+        reason = report.obstacle or "no scenario ran"
+        raise NotChecked(f"{report.target}: {reason}. {' '.join(report.notes[:1])}", report)
     return report
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from repro_loader.facade import finding_lines, plain, replay_line, unmet_lines
+from repro_loader.facade import finding_lines, is_unchecked, plain, replay_line, unmet_lines
 
 if TYPE_CHECKING:  # They import NumPy, which a suite must get to import in its own time.
     from repro_loader import Finding, Report
@@ -24,6 +24,7 @@ class Result:
     allowed: dict[str, str] = field(default_factory=dict)
     checks: list[str] = field(default_factory=list)
     unchecked: dict[str, str] = field(default_factory=dict)  # by name, the reason
+    inapplicable: list[str] = field(default_factory=list)  # those of them that had nothing to check
     notes: list[str] = field(default_factory=list)
     allowances: list[list[str]] = field(default_factory=list)  # [owner, name, reason]
     html: str = ""  # its part of the page, if one was asked for
@@ -40,8 +41,9 @@ class Result:
             group[finding.name] = list(finding_lines(finding))
         result.allowed = {finding.name: plain(finding.message) for finding in report.allowed}
         unchecked = {check.name: plain(check.reason) for check in report.checks if check.status == "not-checked"}
-        if len(unchecked) == len(report.checks):
-            result.skipped = (result.notes or ["no scenario ran to its end"])[0]
+        result.inapplicable = [check.name for check in report.checks if not check.applies]
+        if is_unchecked(report):
+            result.skipped = report.obstacle or (result.notes or ["no scenario ran to its end"])[0]
             result.notes = []
         else:
             result.checks, result.unchecked = [check.name for check in report.checks], unchecked

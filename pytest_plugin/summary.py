@@ -76,7 +76,7 @@ def _details(result: Result, verbosity: int) -> Iterator[str]:
     yield from (plain(f"allowed {name}: {reasons.get(name) or message}") for name, message in result.allowed.items())
     if verbosity > 0:
         yield from (f"note: {note}" for note in result.notes)
-        yield from (f"not checked: {line}" for line, _ in _unchecked([result]))
+        yield from (f"not checked: {line}" for line, _ in _unchecked([result], all_of_them=True))
 
 
 def _needless_allowances(results: list[Result]) -> Iterator[str]:
@@ -92,12 +92,13 @@ def _needless_allowances(results: list[Result]) -> Iterator[str]:
             yield plain(f"unused allowance in {owner}: {name}{why} was not found{doubt}")
 
 
-def _unchecked(results: list[Result]) -> Iterator[tuple[str, int]]:
+def _unchecked(results: list[Result], *, all_of_them: bool = False) -> Iterator[tuple[str, int]]:
     """Yield one line for each reason, with the number of pipelines that it holds for."""
     names: dict[str, dict[str, None]] = {}
     for result in results:
         for name, reason in result.unchecked.items():
-            names.setdefault(reason, {})[name] = None
+            if all_of_them or name not in result.inapplicable:
+                names.setdefault(reason, {})[name] = None
     for reason, listed in names.items():
         subject = ", ".join(listed) if len(listed) < 8 else "most checks"
         yield f"{subject}: {reason}", sum(reason in result.unchecked.values() for result in results)

@@ -17,12 +17,13 @@ if TYPE_CHECKING:
         fuzz,
         record,
     )
-    from repro_loader.errors import CheckFailed, HarnessError, NotChecked, ReproLoaderError, UsageError
-    from repro_loader.report.model import Finding, Report
-    from repro_loader.scenario.env import Env
-    from repro_loader.scenario.scenario import Scenario
-    from repro_loader.scenario.section import section
-    from repro_loader.trace.trace import Trace
+    from repro_loader.errors import HarnessError, ReproLoaderError, UsageError
+    from repro_loader.history.trace import Trace
+    from repro_loader.report.finding import Finding
+    from repro_loader.report.model import CheckFailed, NotChecked, Report
+    from repro_loader.settings.env import Env
+    from repro_loader.settings.scenario import Scenario
+    from repro_loader.settings.section import section
 
 __all__ = [
     "CheckFailed",
@@ -48,7 +49,7 @@ __all__ = [
 ]
 
 # The lightest first: production code imports `section`, and must not pay for the harness.
-_HOMES = ("errors", "scenario.section", "scenario.scenario", "scenario.env", "trace.trace", "report.model", "api")
+_HOMES = ("errors", "settings.section", "settings.scenario", "settings.env", "history.trace", "report.model", "api")
 
 
 def __getattr__(name: str) -> Any:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from repro_loader.checks.registry import FAMILIES
-from repro_loader.errors import NotChecked, UsageError
-from repro_loader.investigation.checking import investigate, investigate_disjoint, investigate_scenario
-from repro_loader.report.model import Report
-from repro_loader.scenario.options import Options
-from repro_loader.scenario.scenario import Delays, Scenario
-from repro_loader.trace.trace import Trace
+from repro_loader.errors import UsageError
+from repro_loader.history.trace import Trace
+from repro_loader.report.model import NotChecked, Report
+from repro_loader.search.checking import investigate, investigate_disjoint, investigate_scenario
+from repro_loader.settings.names import FAMILIES
+from repro_loader.settings.options import Options
+from repro_loader.settings.perturbations import Delays
+from repro_loader.settings.scenario import Scenario
 
 
 def _given_scenario(options: dict[str, Any]) -> Scenario | None:
@@ -96,10 +97,8 @@ def record(target: Any, **options: Any) -> Trace:
     for name, values in counts.items():
         if len(values) > 1:
             raise UsageError(f"{name}: record runs one scenario, but got {values}")
-    scenario = given or parsed.scenario(
-        **{name: values[0] for name, values in counts.items()},
-        delays={"off": None, "stalls": Delays("stall-worker")}.get(parsed.delays, Delays("jitter")),
-    )
+    delays = {"off": None, "stalls": Delays("stall-worker")}.get(parsed.delays, Delays("jitter"))
+    scenario = given or parsed.scenario(**{name: values[0] for name, values in counts.items()}).plus(delays)
     chosen = {"seeding": scenario.seeding, "nodes": scenario.nodes_in_use, "require": None}
     report = investigate(target, Options.parse({**parsed.given(), **chosen}), [], [scenario])
     report.raise_for_errors()
@@ -127,6 +126,6 @@ def attach(target: Any, **options: Any) -> Report:
 
     Rank 0 judges, and every rank gets its findings. The global generators are left as they were.
     """
-    from repro_loader.investigation import attaching
+    from repro_loader.search import attaching
 
     return attaching.attach(target, Options.parse(options))

@@ -15,18 +15,20 @@ if TYPE_CHECKING:
     from repro_loader.discovery.first_pass import Passes
     from repro_loader.discovery.stand_ins import StandIns
     from repro_loader.discovery.watching import Watcher
-    from repro_loader.engine.job import name_of
-    from repro_loader.investigation.replaying import replay
-    from repro_loader.probes.callsite import origin
+    from repro_loader.launch.targets.job import name_of
+    from repro_loader.recording.callsite import origin
     from repro_loader.report.destination import Destination
+    from repro_loader.report.finding import finding_lines, replay_line
+    from repro_loader.report.lines import plain, wrapped
     from repro_loader.report.page.rendering import Part, body_of, page_of_parts
-    from repro_loader.report.text import finding_lines, is_unchecked, plain, replay_line, unmet_lines, wrapped
+    from repro_loader.report.text import is_unchecked, unmet_lines
     from repro_loader.sandbox.real_folders import sharing_folders
-    from repro_loader.scenario.config import Target, find_config, read_config, read_targets
-    from repro_loader.scenario.grid import scenarios_of
-    from repro_loader.scenario.options import Options, flags
-    from repro_loader.scenario.platform import START_METHODS, usable_cores
-    from repro_loader.scenario.token import Replay, command_for
+    from repro_loader.search.replaying import replay
+    from repro_loader.settings.config import Target, find_config, read_config, read_targets
+    from repro_loader.settings.grid import scenarios_of
+    from repro_loader.settings.options import Options, flags
+    from repro_loader.settings.platform import START_METHODS, usable_cores
+    from repro_loader.settings.token import Replay, command_for
     from repro_loader.testing._runs import record_on_devices, run_on_ranks
     from repro_loader.testing._snapshot_file import Snapshot
     from repro_loader.testing._snapshots import Recording
@@ -47,18 +49,20 @@ _HOMES = {
     "discovery.examination": "CannotRun examine obstacle",
     "discovery.stand_ins": "StandIns",
     "discovery.watching": "Watcher",
-    "engine.job": "name_of",
-    "investigation.replaying": "replay",
-    "probes.callsite": "origin",
+    "launch.targets.job": "name_of",
+    "search.replaying": "replay",
+    "recording.callsite": "origin",
     "report.destination": "Destination",
     "report.page.rendering": "Part body_of page_of_parts",
-    "report.text": "finding_lines is_unchecked plain replay_line unmet_lines wrapped",
+    "report.finding": "finding_lines replay_line",
+    "report.lines": "plain wrapped",
+    "report.text": "is_unchecked unmet_lines",
     "sandbox.real_folders": "sharing_folders",
-    "scenario.config": "Target find_config read_config read_targets",
-    "scenario.grid": "scenarios_of",
-    "scenario.options": "Options flags",
-    "scenario.platform": "START_METHODS usable_cores",
-    "scenario.token": "Replay command_for",
+    "settings.config": "Target find_config read_config read_targets",
+    "settings.grid": "scenarios_of",
+    "settings.options": "Options flags",
+    "settings.platform": "START_METHODS usable_cores",
+    "settings.token": "Replay command_for",
     "testing._runs": "record_on_devices run_on_ranks",
     "testing._snapshot_file": "Snapshot",
     "testing._snapshots": "Recording",

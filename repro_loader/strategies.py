@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from hypothesis import strategies as st
 
-from repro_loader.scenario.platform import START_METHODS, USUAL_START
-from repro_loader.scenario.scenario import BETWEEN_EPOCHS, Delays, Habit, Position, Scenario
+from repro_loader.settings.perturbations import BETWEEN_EPOCHS, Delays, Habit, HabitKind, Position, Resume
+from repro_loader.settings.platform import START_METHODS, USUAL_START
+from repro_loader.settings.scenario import Scenario
 
 __all__ = ["awkward_sizes", "delay_plans", "habits", "resume_points", "scenarios", "start_methods"]
 
@@ -38,7 +39,7 @@ def delay_plans() -> st.SearchStrategy[Delays | None]:
     return st.none() | st.builds(Delays, st.sampled_from(("jitter", "stall-worker", "stall-rank")), st.integers(0, 7))
 
 
-def habits() -> st.SearchStrategy[Habit | None]:
+def habits() -> st.SearchStrategy[HabitKind | None]:
     """What training loops do: nothing special, leave the first epoch early, or call a stray `next()` before it."""
     return st.sampled_from((None, "break", "stray-next"))
 
@@ -60,7 +61,7 @@ def scenarios(
     seed: st.SearchStrategy[int] = st.integers(0, 9999),
     epochs: st.SearchStrategy[int] = st.integers(2, 3),
     delays: st.SearchStrategy[Delays | None] = _DELAY_PLANS,
-    habit: st.SearchStrategy[Habit | None] = _HABITS,
+    habit: st.SearchStrategy[HabitKind | None] = _HABITS,
     resume: st.SearchStrategy[tuple[Position, ...]] = _RESUME_POINTS,
     persistent_workers: st.SearchStrategy[bool] = st.booleans(),
     prefetch_factor: st.SearchStrategy[int | None] = st.none() | st.integers(1, 4),
@@ -69,13 +70,13 @@ def scenarios(
     plain = st.builds(Scenario, ranks=ranks, workers=workers, start=start, seed=seed, epochs=epochs)
     # One at a time, so that a difference in the output has one cause.
     disturbance = st.one_of(
-        st.fixed_dictionaries({"delays": delays}),
-        st.fixed_dictionaries({"habit": habit}),
-        st.fixed_dictionaries({"resume": resume}),
+        delays,
+        habit.map(lambda kind: Habit(kind) if kind else None),
+        resume.map(lambda points: Resume(tuple(Position(*point) for point in points)) if points else None),
     )
     for_workers = st.fixed_dictionaries({"persistent_workers": persistent_workers, "prefetch_factor": prefetch_factor})
     return st.builds(
-        lambda base, extra, options: base.but(**extra, **(options if base.workers else {})),
+        lambda base, extra, options: base.but(**(options if base.workers else {})).plus(extra),
         plain,
         disturbance,
         for_workers,

@@ -10,10 +10,10 @@ import pytest
 
 from repro_loader import UsageError
 from repro_loader.checks.registry import FAMILY_OF, FINDINGS
-from repro_loader.investigation.checking import investigate
+from repro_loader.search.checking import investigate
 from repro_loader.report.explain import explain, findings_page
-from repro_loader.report.text import finding_lines
-from repro_loader.scenario.options import Options
+from repro_loader.report.finding import finding_lines
+from repro_loader.settings.options import Options
 
 # Patterns for the message, and for the witness with its location.
 EXPECTED = {

@@ -11,8 +11,8 @@ from pytest_repro_loader.fixture import Repro
 
 import repro_loader
 from repro_loader import reference, strategies, testing
-from repro_loader.scenario.config import tomllib
-from repro_loader.scenario.options import flags
+from repro_loader.settings.config import tomllib
+from repro_loader.settings.options import flags
 
 ROOT = Path(__file__).parents[1]
 ASSERTIONS = "assert_deterministic assert_disjoint assert_exclusive assert_pinned assert_sharded"

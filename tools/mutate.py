@@ -32,7 +32,7 @@ TIERS = ("verdict", "operator")
 SECONDS_FOR_A_TEST = 5
 NO_RULES = ("check", "registry", "shapes")  # They judge nothing.
 
-STATEMENTS = ("Fact", "Passed", "Unchecked", "Note")
+STATEMENTS = ("Violated", "Held", "Blind", "Note")
 OPPOSITES = [(ast.Eq, ast.NotEq), (ast.Is, ast.IsNot), (ast.In, ast.NotIn), (ast.And, ast.Or), (ast.Add, ast.Sub)]
 SWAPS = {one: [other] for pair in OPPOSITES for one, other in (pair, pair[::-1])}
 # An ordering has its boundary moved, and is also turned round.
@@ -68,7 +68,7 @@ def verdict_changes(node: ast.AST, function: ast.FunctionDef | None) -> Iterator
         if called == "status":
             yield from (altered(node, args=[node.args[0], ast.Constant(on), node.args[2]]) for on in (True, False))
     elif isinstance(node, (ast.Yield, ast.YieldFrom)) and function and function.returns:
-        if ast.unparse(function.returns) in ("Statements", "Iterator[Fact]"):
+        if ast.unparse(function.returns) in ("Statements", "Iterator[Violated]"):
             yield "(yield from ())"
     elif isinstance(node, ast.Name) and node.id == "judge" and function is None:  # in the module's `CHECK`
         yield "(lambda evidence: ())"
@@ -116,7 +116,7 @@ def silenced(statement: Any) -> Any:
 
 def install(module: ModuleType, code: CodeType | str) -> None:
     """Run `code` as the module, and redirect the names that the checks and the tests have imported from it."""
-    registry, verdict = sys.modules["repro_loader.checks.registry"], sys.modules["repro_loader.investigation.verdict"]
+    registry, verdict = sys.modules["repro_loader.checks.registry"], sys.modules["repro_loader.search.verdict"]
     old = {name: value for name, value in vars(module).items() if not name.startswith("__")}
     vars(module)["_silenced"] = silenced
     exec(code, vars(module))

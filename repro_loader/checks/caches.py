@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from repro_loader.checks.check import Note, Statements
-from repro_loader.trace.events import Sandboxed
-from repro_loader.trace.trace import Trace
+from repro_loader.checks.outcomes import Note, Statements
+from repro_loader.history.events import Sandboxed
+from repro_loader.history.trace import Trace
 
 _SLOW_SECONDS = 1
 _LOG = re.compile(r"\.(log|out|err|lock|ya?ml)$|tfevents|/(\w+_)?logs?(/|\.\w+$|$)", re.I)

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from repro_loader.checks.check import Fact, Statement, Unchecked
 from repro_loader.checks.evidence import Evidence
-from repro_loader.samples.identity import Identity
-from repro_loader.samples.table import Table
-from repro_loader.trace.passes import IN_THE_RANK, Pass, View
-from repro_loader.trace.rows import INDEX, KEY, Column, Rows
-from repro_loader.trace.trace import Trace
+from repro_loader.checks.outcomes import Blind, Statement, Violated
+from repro_loader.history.passes import IN_THE_RANK, Pass, View
+from repro_loader.history.trace import Trace
+from repro_loader.history.values.rows import Rows
+from repro_loader.ledger.samples import Samples
+from repro_loader.ledger.table import Table
+from repro_loader.settings.perturbations import Join, Rerun
 
 # This rerun comes later than the planned one, so that a seed from a coarse clock has had time to change.
 _CONFIRMATION = 2
@@ -53,7 +54,8 @@ def comparable_epochs(one: Trace, other: Trace) -> Iterator[int]:
     for epoch, both in enumerate(zip(one.epochs, other.epochs, strict=False)):
         yield epoch
         # What workers had prefetched when we cut an epoch short depends on timing, and leaks into the next.
-        if not all(each.whole for passes in both for each in passes):
+        is_cut_alike = not (one.workers or other.workers) and one.scenario.extent == other.scenario.extent
+        if not is_cut_alike and not all(each.whole for passes in both for each in passes):
             return
 
 
@@ -86,45 +88,35 @@ def pass_difference(left: Pass, right: Pass, *, skip: int = 0) -> Difference | N
 
 
 def is_repeatable(evidence: Evidence, trace: Trace) -> bool:
-    rerun = evidence.ask(trace.scenario.but(attempt=_CONFIRMATION))
+    rerun = evidence.ask(trace.scenario.plus(Rerun(_CONFIRMATION)))
     return bool(rerun and not batch_difference(trace, rerun))
 
 
-def blamed(evidence: Evidence, fact: Fact) -> Statement:
+def baseline_repeats(evidence: Evidence) -> bool | None:
+    """Answer from the planned rerun, or return None if there is none. A group stands only if it changed nothing."""
+    if any(
+        trace.scenario.has(Rerun) and trace.scenario.ranks == evidence.baseline.scenario.ranks
+        for trace in evidence.runs_with(Join)
+    ):
+        return True
+    rerun = evidence.ask(evidence.baseline.scenario.plus(Rerun()))
+    return not batch_difference(evidence.baseline, rerun) if rerun else None
+
+
+def blamed(evidence: Evidence, fact: Violated) -> Statement:
     """A factor is to blame for a difference only if the run without it, the fact's second, repeats."""
     if is_repeatable(evidence, fact.runs[1]):
         return fact
-    return Unchecked(fact.name, "two runs differ, but a plain rerun could not show that they otherwise agree")
+    return Blind(fact.name, "two runs differ, but a plain rerun could not show that they otherwise agree")
 
 
-@dataclass
-class Samples:
-    """What was read in an epoch, with the name and the contents of each sample side by side."""
-
-    table: Table
-    names: Column
-    rows: Rows  # it lacks contents where they cannot be matched to the names
-
-    @classmethod
-    def of(cls, identity: Identity, trace: Trace, epoch: int, passes: Sequence[Pass] = ()) -> Samples:
-        table = Table.of(trace, epoch, identity.view, passes=passes)
-        rows = table.rows
-        if identity.view is View.KEYS:
-            behind = (Table.of(trace, epoch, view, passes=passes) for view in (View.FETCHED, View.ROWS))
-            rows = next((each.rows for each in behind if len(each) == len(table) and _is_aligned(each, table)), rows)
-        return cls(table, identity.names(table), rows)
-
-    def contents_beside(self, other: Samples) -> Column:
-        """Leave out the fields that were padded to their batch, since those change with the batch."""
-        widths = self.rows.widths | other.rows.widths
-        paths = [path for path, _ in widths]
-        return self.rows.contents(without={path for path in paths if paths.count(path) > 1})
-
-    def name(self, identity: Identity, row: int) -> str:
-        label = identity.label(self.table, row)
-        return (
-            f"sample {label}" if {INDEX, KEY} & {*identity.fields} or "=" not in label else f"the sample with {label}"
-        )
+def contents_of(samples: Samples, trace: Trace) -> Rows:
+    """Return a row for each name. It lacks contents where keys cannot be matched to them."""
+    table = samples.table
+    if samples.identity.view is not View.KEYS:
+        return table.rows
+    behind = (Table.of(trace, table.passes[0].epoch, view, passes=table.passes) for view in (View.FETCHED, View.ROWS))
+    return next((each.rows for each in behind if len(each) == len(table) and _is_aligned(each, table)), table.rows)
 
 
 def _is_aligned(contents: Table, keys: Table) -> bool:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from repro_loader.checks.check import CONTENT, Check, Fact, FindingType, Note, Statements, Unchecked, or_use, status
-from repro_loader.checks.coverage import SINGLE_GPU, ignores_ranks
+from repro_loader.checks.check import CONTENT, Check, FindingType, or_use
 from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.outcomes import Held, Note, Statements, Unexamined, Violated
+from repro_loader.checks.ranks import SINGLE_GPU, ignores_ranks
 from repro_loader.checks.shapes import Shapes
-from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import Devices, DeviceUse, Failure, Loader, NoSuchDevice, PinnedBatch
-from repro_loader.trace.trace import Trace
+from repro_loader.history.events import Devices, DeviceUse, Failure, Loader, NoSuchDevice, PinnedBatch
+from repro_loader.history.trace import Trace
+from repro_loader.settings.perturbations import GiveDevices
+from repro_loader.settings.scenario import Scenario
 from repro_loader.wording import counted, listed
 
 _FEW_BATCHES = 8
@@ -19,24 +21,13 @@ _FEW_BATCHES = 8
 def plan(shapes: Shapes) -> Iterator[Scenario]:
     if shapes.small.scenario.simulate:  # Every run has devices.
         return
-    runs = [shapes.glimpse(shapes.distributed(workers), _FEW_BATCHES, experiment="devices") for workers in (0, 1)]
+    runs = [shapes.glimpse(shapes.distributed(workers), _FEW_BATCHES, GiveDevices()) for workers in (0, 1)]
     yield from runs
     if not ignores_ranks(shapes.evidence):
         yield from (runs[0].but(ranks=each.ranks, nodes=each.nodes) for each in shapes.on_nodes()[-1:])
 
 
-def _try_with_devices(evidence: Evidence) -> None:
-    """A pipeline that has not run at all may need them."""
-    scouts = [trace for trace in evidence.experiments("scout") if not trace.scenario.fuzzing]
-    failed_early = any(failure.phase in ("setup", "import") for _, failure in evidence.events(Failure, scouts))
-    if scouts and not failed_early and not any(trace.completed or trace.scenario.simulate for trace in scouts):
-        for workers in (0, 1):
-            shape = max(scouts, key=lambda trace: (min(trace.scenario.workers, workers), trace.is_distributed))
-            evidence.ask(shape.scenario.but(experiment="devices", max_batches=_FEW_BATCHES))
-
-
 def judge(evidence: Evidence) -> Statements:
-    _try_with_devices(evidence)
     runs = [trace for trace in evidence.traces if trace.of(Devices)]
     single = ignores_ranks(evidence)
     for trace in runs:
@@ -46,11 +37,11 @@ def judge(evidence: Evidence) -> Statements:
                 message = (
                     f"A worker {use.action}, which fails under fork and costs a CUDA context per worker under spawn."
                 )
-                yield Fact("cuda-in-worker", message, [trace], [f"{use.who} {use.action}"], site=use.site)
+                yield Violated("cuda-in-worker", message, [trace], [f"{use.who} {use.action}"], site=use.site)
         for batch in trace.of(PinnedBatch):
             if batch.unpinned:
                 message = f"Despite pin_memory=True, a tensor arrives unpinned in a batch of type {batch.container}."
-                yield Fact(
+                yield Violated(
                     "not-pinned",
                     message,
                     [trace],
@@ -60,7 +51,7 @@ def judge(evidence: Evidence) -> Statements:
     if not whole:
         errors = [failure.error for trace in runs for failure in trace.of(Failure)]
         reason = f"the pipeline did not run with devices: {errors[0]}" if errors else "no run with devices ended"
-        yield from (Unchecked(name, reason) for name in (finding.name for finding in CHECK.findings))
+        yield from (Unexamined(name, reason) for name in (finding.name for finding in CHECK.findings))
         return
     used = [trace for trace in whole if trace.of(DeviceUse)]
     if used:
@@ -70,17 +61,21 @@ def judge(evidence: Evidence) -> Statements:
     idle = "no batch was pinned" if pins else "the loader does not pin"
     too_few = SINGLE_GPU if single else "only one rank ran"
     reason = too_few if used else idle
-    yield status("wrong-pin-device", any(trace.scenario.ranks > 1 for trace in used) and not single, reason)
-    reason = idle if pins else "no loader has pin_memory=True"
-    yield status("not-pinned", pins and any(trace.of(PinnedBatch) for trace in whole), reason)
-    yield status("cuda-in-worker", any(trace.workers for trace in whole), "no DataLoader started a worker")
+    # A device is chosen at the first batch, so these runs need not be long.
+    several = not single and any(trace.scenario.ranks > 1 for trace in used)
+    yield Held("wrong-pin-device") if several else Unexamined("wrong-pin-device", reason, applies=pins or bool(used))
+    reason, is_pinned = idle if pins else "no loader has pin_memory=True", evidence.showing(PinnedBatch, whole)
+    yield Held("not-pinned") if pins and is_pinned else Unexamined("not-pinned", reason, applies=pins)
+    has_loader = bool(evidence.showing(Loader, whole))
+    yield Unexamined("cuda-in-worker", "no DataLoader started a worker", applies=has_loader)
+    yield from (Held("cuda-in-worker") for trace in whole if trace.workers)
 
 
-def _wrong_device(trace: Trace) -> Iterator[Fact]:
+def _wrong_device(trace: Trace) -> Iterator[Violated]:
     for asked in trace.of(NoSuchDevice)[:1] if trace.layout.nodes > 1 else ():
         message = f"Rank {asked.rank} selects device {asked.device}, but its node has {counted(asked.count, 'device')}."
         fix = "Choose the device by LOCAL_RANK. The global rank names a device only on the first node."
-        yield Fact("wrong-pin-device", message, [trace], site=asked.site, fix=fix)
+        yield Violated("wrong-pin-device", message, [trace], site=asked.site, fix=fix)
         return
     places = {event.rank: event for event in trace.of(Devices)}
     uses = [use for use in trace.of(DeviceUse) if use.worker is None]
@@ -94,12 +89,11 @@ def _wrong_device(trace: Trace) -> Iterator[Fact]:
         place = places[use.rank]
         kind = "simulated" if place.simulated else "real"
         witness = [f"rank {use.rank}, {thread}: device {use.device} instead of {place.own} ({kind} devices)"]
-        yield Fact("wrong-pin-device", message, [trace], witness, site=use.site)
+        yield Violated("wrong-pin-device", message, [trace], witness, site=use.site)
         return
 
 
 CHECK = Check(
-    family="devices",
     judge=judge,
     plan=plan,
     findings=(

@@ -4,32 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
-from repro_loader.checks.check import Circumstance, Fact, Statement, Statements
-from repro_loader.samples.identity import Identity, identify
-from repro_loader.scenario.options import Options
-from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import Event
-from repro_loader.trace.passes import View
-from repro_loader.trace.trace import Trace
+from repro_loader.checks.circumstances import NEEDS_SEEDING
+from repro_loader.checks.outcomes import Statement, Statements, Violated
+from repro_loader.history.events import Event
+from repro_loader.history.passes import View
+from repro_loader.history.trace import Trace
+from repro_loader.ledger.identity import Identity, identify
+from repro_loader.ledger.ledger import Ledger
+from repro_loader.ledger.units import Units, units_of
+from repro_loader.ledger.views import views_of
+from repro_loader.settings.options import Options
+from repro_loader.settings.perturbations import Delays, FollowSamples, Habit, MixHashSeeds, Perturbation, Rerun
+from repro_loader.settings.scenario import Extent, Scenario
 
 E = TypeVar("E", bound=Event)
 T = TypeVar("T")
-
-NEEDS_SEEDING = {
-    "same": Circumstance(
-        "warning",
-        condition="it goes away with all ranks seeded alike, and you did not choose `seeding`",
-        remark='It goes away if all ranks are seeded alike; if yours are, pass seeding="same".',
-    ),
-    "per-rank": Circumstance(
-        "warning",
-        condition="it goes away with ranks seeded apart, and you did not choose `seeding`",
-        remark='It goes away if each rank is seeded with seed + rank; if yours are, pass seeding="per-rank".',
-    ),
-}
 
 
 class NoTrace(enum.Enum):
@@ -42,15 +35,15 @@ class NoTrace(enum.Enum):
 
 def _key(scenario: Scenario) -> Scenario:
     # A shorter run is a prefix of a longer one, so its length is no factor.
-    return scenario.but(max_batches=0, skim=0, sweep=False)
+    return scenario.but(extent=Extent())
 
 
 class Evidence:
     def __init__(self, options: Options, traces: Iterable[Trace] = (), *, discovered: bool = False) -> None:
         self.options = options
-        self.discovered = (
-            discovered  # the pipeline was found in a test or a script, and nobody asked to have it checked
-        )
+        self.discovered = discovered  # it was found in a test or a script, and nobody asked to have it checked
+        self.trains = True  # otherwise it is a script's evaluation, which may repeat itself
+        self.whole = self  # that of the pipeline, where this is about one of its loaders
         self.wanted: list[Scenario] = []
         self.planners: dict[Scenario, set[str]] = {}  # for each planned variation, the families that need it
         self._traces: dict[Scenario, Trace] = {}
@@ -65,8 +58,7 @@ class Evidence:
         self.wanted = []
         self.traces = sorted(self._traces.values(), key=lambda trace: trace.scenario.size)
         self.completed = [trace for trace in self.traces if trace.completed]
-        # These are unbroken runs with no experiment, the smallest first.
-        self.plain = [trace for trace in self.completed if not (trace.scenario.experiment or trace.scenario.resume)]
+        self.plain = [trace for trace in self.completed if trace.scenario.is_plain]  # the smallest first
 
     def withdraw(self, scenario: Scenario) -> None:
         self._traces.pop(_key(scenario), None)
@@ -100,17 +92,22 @@ class Evidence:
         """Yield each event of one kind, by default from the plain runs."""
         return ((trace, event) for trace in (self.plain if traces is None else traces) for event in trace.of(kind))
 
-    def experiments(self, name: str) -> list[Trace]:
-        return [trace for trace in self.traces if name in trace.scenario.experiments]
+    def runs_with(self, kind: type[Perturbation]) -> list[Trace]:
+        return [trace for trace in self.traces if trace.scenario.has(kind)]
+
+    def showing(self, kind: type[Event], traces: Iterable[Trace] | None = None) -> list[Trace]:
+        """Return the runs that have such an event, by default of the plain ones."""
+        return [trace for trace in (self.plain if traces is None else traces) if trace.of(kind)]
 
     @property
-    def closeup(self) -> Trace | None:
-        return next((trace for trace in self.experiments("closeup") if trace.completed), None)
+    def followed(self) -> Trace | None:
+        """The run in which single samples were followed through the code."""
+        return next((trace for trace in self.runs_with(FollowSamples) if trace.completed), None)
 
-    def pairs(self, **values: Any) -> Iterator[tuple[Trace, Trace]]:
-        """Yield `(base, variant)` for completed runs that differ only in that the base has these values."""
+    def pairs(self, *kinds: type[Perturbation], **values: Any) -> Iterator[tuple[Trace, Trace]]:
+        """Yield `(base, variant)` for completed runs where the base lacks these perturbations, or has these values."""
         for variant in self.completed:
-            base = self.find(variant.scenario.but(**values))
+            base = self.find(variant.scenario.without(*kinds).but(**values))
             if base and base is not variant and base in self.plain:
                 yield base, variant
 
@@ -125,34 +122,65 @@ class Evidence:
     def baseline(self) -> Trace:
         return self.comparable[0]
 
+    @property
+    def reference(self) -> Trace:
+        """The run that shows what all the data is: the baseline, or a smaller one that nobody asked for."""
+        runs = [self.baseline, *(trace for trace in self.comparable if trace.scenario.control and trace.has_batches)]
+        return min(runs, key=lambda trace: (trace.scenario.ranks, trace.scenario.workers))
+
     def is_on_unasked_nodes(self, trace: Trace) -> bool:
         return trace.layout.nodes > 1 and not self.options.nodes
 
     def is_alike(self, trace: Trace) -> bool:
-        """Tell whether a run must have the baseline's data. Other seeds or hosts may rightly make other data."""
+        """Tell whether a run must have the reference's data. Other seeds or hosts may rightly make other data."""
         observed, expected = trace.scenario, self.baseline.scenario
-        if observed.mixed_hash_seeds or self.is_on_unasked_nodes(trace) or (observed.control and not expected.control):
-            return trace is self.baseline
+        if observed.has(MixHashSeeds) or self.is_on_unasked_nodes(trace) or observed.control:
+            return trace in (self.baseline, self.reference)
         return (observed.seeding, observed.hash_seed) == (expected.seeding, expected.hash_seed)
+
+    def owes_proof(self, trace: Trace) -> bool:
+        """A run that is shorter than the baseline, or may have other data, can show a fault but owes no proof."""
+        is_as_long = trace.scenario.extent.reaches(self.baseline.scenario.extent)
+        return self.is_alike(trace) and is_as_long and not trace.scenario.has(Habit)
+
+    @property
+    def _beside_the_reference(self) -> tuple[tuple[Trace, ...], tuple[Trace, ...]]:
+        """The other runs that must have its data, and the rest. A rerun could only repeat what its first run shows."""
+        runs = [each for each in self.comparable if each is not self.reference and not each.scenario.has(Rerun, Delays)]
+        return tuple(filter(self.is_alike, runs)), tuple(itertools.filterfalse(self.is_alike, runs))
 
     @property
     def identity(self) -> Identity:
         if not self.plain or not self.baseline.epochs:
             return Identity(View.BATCHES, reliable=False, doubt="nothing was delivered")
-        # A rerun could only repeat what its first run shows.
-        runs = [trace for trace in self.comparable[1:] if not (trace.scenario.attempt or trace.scenario.delays)]
-        alike, others = (
-            [each for each in runs if self.is_alike(each)],
-            [each for each in runs if not self.is_alike(each)],
-        )
-        return self.remember((self.baseline, *runs), lambda: identify(self.baseline, alike, others))
+        runs = (self.reference, *self._beside_the_reference)
+        return self.remember(runs, lambda: identify(*runs))
+
+    @property
+    def units(self) -> Units:
+        runs = (self.identity, self.reference, self._beside_the_reference[0])
+        return self.remember(runs, lambda: units_of(*runs))
+
+    def ledger(self, reseeded: Trace | None = None) -> Ledger:
+        cutting = self.units.cutting if self.units.are_tokens else None
+        parts = (self.reference, self.identity, cutting, self.options.coverage, reseeded)
+        return self.remember(parts, lambda: Ledger(*parts))
+
+    def by_loader(self) -> list[Evidence]:
+        """Return the evidence on each of the loaders that the batches join, if all their samples arrive."""
+        if not self.plain or not (count := len(self.baseline.by_loader)):
+            return [self]
+        runs = [trace for trace in self.comparable if self.owes_proof(trace)]
+        if any(len(trace.by_loader) != count for trace in runs) or View.FETCHED not in views_of(runs[0], runs[1:]):
+            return [self]
+        return [_OfOneLoader(self, number) for number in range(count)]
 
     def in_each(self, traces: Iterable[Trace], find: Callable[[Trace], Iterable[Statement]]) -> Statements:
         """Yield what `find` says of each run. A fault that the other seeding cures is softened."""
-        facts: dict[Hashable, Fact] = {}
+        facts: dict[Hashable, Violated] = {}
         for trace in traces:
             for statement in find(trace):
-                if not isinstance(statement, Fact):
+                if not isinstance(statement, Violated):
                     yield statement
                     continue
                 # Runs that differ in less than this would only repeat the fact, each at the price of another run.
@@ -160,9 +188,11 @@ class Evidence:
                 kind = (run.readers, bool(run.workers), run.seeding, run.nodes, run.control, statement.circumstance)
                 facts.setdefault((statement.name, kind), dataclasses.replace(statement, also=[])).also.append(trace)
         for fact in facts.values():
-            yield self.under_other_seeding(fact, lambda twin: not any(isinstance(each, Fact) for each in find(twin)))
+            yield self.under_other_seeding(
+                fact, lambda twin: not any(isinstance(each, Violated) for each in find(twin))
+            )
 
-    def under_other_seeding(self, fact: Fact, is_clean: Callable[[Trace], bool]) -> Fact:
+    def under_other_seeding(self, fact: Violated, is_clean: Callable[[Trace], bool]) -> Violated:
         """Soften a fault that goes away under the other seeding, unless the user chose one."""
         scenario = fact.runs[0].scenario
         if self.options.seeding or fact.circumstance or scenario.control or not fact.runs[0].is_distributed:
@@ -174,3 +204,20 @@ class Evidence:
         if not twin or not is_clean(twin):
             return fact
         return dataclasses.replace(fact, runs=[*fact.runs, twin], circumstance=NEEDS_SEEDING[other])
+
+
+class _OfOneLoader(Evidence):
+    def __init__(self, whole: Evidence, number: int) -> None:
+        self._number, self._count = number, len(whole.baseline.by_loader)
+        traces = filter(None, map(self._narrowed, whole.traces))
+        super().__init__(whole.options, traces, discovered=whole.discovered)
+        self.whole, self.trains, self._memo = whole, whole.trains, whole._memo
+
+    def _narrowed(self, trace: Trace) -> Trace | None:
+        if len(trace.by_loader) == self._count:
+            return trace.by_loader[self._number]
+        return None if trace.completed else trace
+
+    def ask(self, scenario: Scenario) -> Trace | NoTrace:
+        found = self.whole.ask(scenario)
+        return (self._narrowed(found) or NoTrace.UNAVAILABLE) if found else found

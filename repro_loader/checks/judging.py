@@ -6,37 +6,59 @@ import dataclasses
 from collections.abc import Sequence
 
 from repro_loader.checks.caches import remarks_on_caches
-from repro_loader.checks.check import Check, Circumstance, Fact, Note, Statement, Statements, Unchecked
+from repro_loader.checks.check import Check
+from repro_loader.checks.circumstances import AT_OTHER_WORKER_COUNTS, ON_SEVERAL_NODES
 from repro_loader.checks.evidence import Evidence
-from repro_loader.trace.events import Batch, Ignored, ProbeFailed, WriteRefused
+from repro_loader.checks.outcomes import Blind, Note, Statement, Statements, Violated
+from repro_loader.history.events import Batch, Ignored, OwnWorkers, ProbeFailed, WriteRefused
+from repro_loader.settings.names import BY_COUNT
 from repro_loader.wording import counted, listed
-
-ON_SEVERAL_NODES = Circumstance(
-    "warning",
-    condition="it shows only on several nodes, and you did not choose `nodes`",
-    remark="It shows only on several nodes; if you train on several, pass nodes=2.",
-    yields_to_strict=False,
-)
 
 
 def judge(evidence: Evidence, checks: Sequence[Check]) -> list[Statement]:
     statements: list[Statement] = []
+    loaders = evidence.by_loader()
     for check in checks:
-        said, declared = list(check.judge(evidence)), {*(each.name for each in check.findings), *check.extends}
-        if strays := {each.name for each in said if not isinstance(each, Note)} - declared:
-            raise ValueError(f"a check of {check.family} speaks of {listed(strays)}, which it has not declared")
-        statements += [*_apart_from_controls(evidence, said), *_gaps(evidence, check)]
+        for number, each in enumerate(loaders if check.by_loader else [evidence], 1):
+            said = list(check.judge(each))
+            if strays := {one.name for one in said if not isinstance(one, Note)} - {*check.names}:
+                raise ValueError(f"a check of {check.family} speaks of {listed(strays)}, which it has not declared")
+            said = list(_apart_from_controls(each, said))
+            statements += said if each is evidence else [_about_loader(one, number, len(loaders)) for one in said]
+        statements += _gaps(evidence, check)
     if not evidence.completed:  # Each check's own reason would only hide this one.
-        statements = [each for each in statements if isinstance(each, (Fact, Note))]
-    return [*statements, *_remarks(evidence)]
+        statements = [each for each in statements if isinstance(each, (Violated, Note))]
+    return [*(_at_the_scripts_workers(evidence, each) for each in statements), *_remarks(evidence)]
+
+
+def _about_loader(statement: Statement, number: int, count: int) -> Statement:
+    if isinstance(statement, Violated):
+        which = f"loader {number} of the {count} whose batches each step joins, in the order that they are started"
+        return dataclasses.replace(statement, witness=[which, *statement.witness])
+    return statement
+
+
+def _at_the_scripts_workers(evidence: Evidence, statement: Statement) -> Statement:
+    """An error is a fault of the script as its user runs it. Counts are told apart as none, one or several."""
+    own = {min(event.count, 2) for _, event in evidence.events(OwnWorkers, evidence.traces)}
+    if not isinstance(statement, Violated) or statement.circumstance or evidence.options.workers or not own:
+        return statement
+    runs = [statement.runs[0], *statement.also]
+    shown_at = {min(trace.scenario.workers, 2) for trace in runs}
+    # An experiment is made with few workers to save time, so it speaks for more of them too.
+    has_run_as_used = all(evidence.find(runs[0].scenario.but(workers=count)) for count in own)
+    is_ruled_out = min(shown_at) > max(own) or (runs[0].scenario.is_plain and has_run_as_used)
+    if own & shown_at or not is_ruled_out or statement.name in BY_COUNT:
+        return statement
+    return dataclasses.replace(statement, circumstance=AT_OTHER_WORKER_COUNTS)
 
 
 def _apart_from_controls(evidence: Evidence, statements: list[Statement]) -> Statements:
     """A run on nodes that nobody asked for has a rank count of its own, and answers only for what the nodes cause."""
-    facts = [each for each in statements if isinstance(each, Fact)]
+    facts = [each for each in statements if isinstance(each, Violated)]
     shown = {(fact.name, trace) for fact in facts for trace in (fact.runs[0], *fact.also)}
     for each in statements:
-        if not isinstance(each, Fact) or not (
+        if not isinstance(each, Violated) or not (
             evidence.is_on_unasked_nodes(each.runs[0]) or each.runs[0].scenario.control
         ):
             yield each
@@ -54,18 +76,18 @@ def _gaps(evidence: Evidence, check: Check) -> Statements:
     refusals = [event for _, event in evidence.events(WriteRefused, evidence.traces)]
     for finding in check.findings:
         for probe in failed.keys() & finding.probes:
-            yield Unchecked(finding.name, f"the {probe} probe of repro-loader failed: {failed[probe]}")
+            yield Blind(finding.name, f"the {probe} probe of repro-loader failed: {failed[probe]}")
         for factor in finding.varies:
             if counts := _counts_that_did_not_run(evidence, factor):
                 reason = f"it did not run with {listed(counted(count, factor[:-1]) for count in counts)}"
-                yield Unchecked(finding.name, reason, of_ranks=factor == "ranks")
+                yield Blind(finding.name, reason, of_ranks=factor == "ranks")
         if refusals:
-            yield Unchecked(finding.name, refusals[0].explanation)
+            yield Blind(finding.name, refusals[0].explanation)
 
 
 def _counts_that_did_not_run(evidence: Evidence, factor: str) -> list[int]:
     """Of the profile's counts a pipeline may refuse some, as long as it runs on several ranks."""
-    ran = {getattr(trace.scenario, factor) for trace in evidence.plain}
+    ran = {getattr(trace.scenario, factor) for trace in evidence.plain if not trace.scenario.control}
     failed = {getattr(trace.scenario, factor) for trace in evidence.traces if not trace.scenario.control} - ran
     options = evidence.options
     if asked := (options.ranks or options.virtual_ranks) if factor == "ranks" else options.workers:

@@ -6,22 +6,13 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from repro_loader.checks.check import (
-    Check,
-    Circumstance,
-    Fact,
-    FindingType,
-    Note,
-    Statements,
-    Unchecked,
-    or_use,
-    status,
-)
-from repro_loader.checks.determinism import DIFFERENCES
+from repro_loader.checks.check import Check, FindingType, or_use
 from repro_loader.checks.evidence import Evidence
-from repro_loader.scenario.platform import USUAL_START
-from repro_loader.trace.events import EpochStart, Event, LockWait, SectionVisit
-from repro_loader.trace.trace import Trace
+from repro_loader.checks.outcomes import Blind, Circumstance, Note, Statements, Violated, held
+from repro_loader.history.events import EpochStart, Event, LockWait, SectionVisit
+from repro_loader.history.trace import Trace
+from repro_loader.settings.names import DIFFERENCES
+from repro_loader.settings.platform import USUAL_START
 from repro_loader.wording import listed
 
 _LONGEST_CYCLE = 5
@@ -34,7 +25,7 @@ _UNSEEN_LOCK = Circumstance(
 
 def judge(evidence: Evidence) -> Statements:
     # A run that crashed or hung may show the cause.
-    runs = [trace for trace in evidence.traces if trace.scenario.experiment in (None, "scout")]
+    runs = [trace for trace in evidence.traces if not trace.scenario.is_experiment]
     sections = [(trace, visits) for trace in runs for visits in _visits_by_section(trace)]
     overlaps = [fact for trace in runs for fact in _overlap(trace)]
     yield from overlaps
@@ -42,17 +33,19 @@ def judge(evidence: Evidence) -> Statements:
         yield from _unshared(trace, visits, bool(overlaps))
     for trace in runs:
         yield from _inversion(trace)
-    contended = any(len(set(map(_holder, visits))) > 1 for _, visits in sections)
+    contended = [trace for trace, visits in sections if len(set(map(_holder, visits))) > 1]
     reason = "no section had two holders" if sections else "no code is marked with section() or sections="
-    yield from (status(name, contended, reason) for name in ("lock-overlap", "lock-not-shared"))
-    yield status("lock-order", any(trace.of(LockWait) for trace in runs), "no lock was taken while another was held")
+    yield from (held(name, contended, reason, applies=bool(sections)) for name in ("lock-overlap", "lock-not-shared"))
+    yield held(
+        "lock-order", evidence.showing(LockWait, runs), "no lock was taken while another was held", applies=False
+    )
     entered = {visits[0].name for _, visits in sections}
     for name in (name for name in evidence.options.sections if name not in entered and evidence.completed):
         reason = f"sections={name!r} was never entered"
         yield Note(
             f"{reason}; the pipeline does not call it, or calls a copy that it took before the function was marked."
         )
-        yield from (Unchecked(check, reason) for check in ("lock-overlap", "lock-not-shared"))
+        yield from (Blind(check, reason) for check in ("lock-overlap", "lock-not-shared"))
 
 
 def _holder(event: Event) -> str:
@@ -80,7 +73,7 @@ def overlapping_visits(trace: Trace) -> Iterator[tuple[SectionVisit, SectionVisi
             inside = max(inside, visit, key=lambda each: each.left)
 
 
-def _overlap(trace: Trace) -> Iterator[Fact]:
+def _overlap(trace: Trace) -> Iterator[Violated]:
     for earlier, later in itertools.islice(overlapping_visits(trace), 1):
         witness = [
             f"{_holder(each)}: inside from {(each.entered - earlier.entered) / 1e6:.3f} to "
@@ -88,14 +81,14 @@ def _overlap(trace: Trace) -> Iterator[Fact]:
             for each in (earlier, later)
         ]
         message = f"Two processes or threads were inside section {later.name!r} at once."
-        yield Fact("lock-overlap", message, [trace], witness, site=later.site)
+        yield Violated("lock-overlap", message, [trace], witness, site=later.site)
 
 
 def _identities(visit: SectionVisit) -> set[str]:
     return {lock.identity.removeprefix("leader:") for lock in visit.locks}
 
 
-def _unshared(trace: Trace, visits: list[SectionVisit], overlapped: bool) -> Iterator[Fact]:
+def _unshared(trace: Trace, visits: list[SectionVisit], overlapped: bool) -> Iterator[Violated]:
     # Building comes before loading, so the two need no lock between them.
     began = {start.rank: start.time for start in reversed(trace.of(EpochStart))}
     for building in (False, True):
@@ -112,10 +105,10 @@ def _unshared(trace: Trace, visits: list[SectionVisit], overlapped: bool) -> Ite
             same = _guards(pair[0]) == _guards(pair[1])
             how = "each holder has a lock of its own" if same else "its holders have no lock in common"
             message = f"Section {pair[0].name!r} is not exclusive: {how}."
-            yield Fact("lock-not-shared", message, [trace], witness, site=pair[1].site)
+            yield Violated("lock-not-shared", message, [trace], witness, site=pair[1].site)
         elif not overlapped and trace.scenario.start == USUAL_START:  # a spawned worker cannot tell a semaphore's kind
             message = f"No lock was seen around section {pair[0].name!r}, though its holders never overlapped."
-            yield Fact("lock-not-shared", message, [trace], witness, site=pair[0].site, circumstance=_UNSEEN_LOCK)
+            yield Violated("lock-not-shared", message, [trace], witness, site=pair[0].site, circumstance=_UNSEEN_LOCK)
 
 
 def _could_meet(trace: Trace, one: LockWait, other: LockWait) -> bool:
@@ -139,7 +132,7 @@ def _cycle(trace: Trace, chain: list[LockWait], waits: list[LockWait]) -> list[L
     return None
 
 
-def _inversion(trace: Trace) -> Iterator[Fact]:
+def _inversion(trace: Trace) -> Iterator[Violated]:
     waits = list({(_holder(wait), wait.wanted, *wait.locks): wait for wait in trace.of(LockWait)}.values())
     # Only a lock that is both held and waited for can be part of a cycle.
     held = {lock for wait in waits for lock in wait.locks}
@@ -149,11 +142,10 @@ def _inversion(trace: Trace) -> Iterator[Fact]:
             f"{_holder(wait)} takes {wait.wanted.name} while holding {_guards(wait)}, at {wait.site}" for wait in cycle
         ]
         message = "Locks are taken in opposite orders, which deadlocks when the two paths meet."
-        yield Fact("lock-order", message, [trace], witness, site=cycle[-1].site)
+        yield Violated("lock-order", message, [trace], witness, site=cycle[-1].site)
 
 
 CHECK = Check(
-    family="locks",
     judge=judge,
     plan=lambda shapes: (*shapes.other_start_methods(), *shapes.delayed()),
     findings=(

@@ -8,14 +8,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from repro_loader.checks.check import Check, Fact, FindingType, Statements, Unchecked, or_use, status
+from repro_loader.checks.check import Check, FindingType, or_use
 from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.outcomes import Blind, Held, Statements, Unexamined, Violated, held, part_of
 from repro_loader.checks.shapes import Shapes
-from repro_loader.scenario.limits import CENSUSES
-from repro_loader.scenario.profiles import PROFILES
-from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import Census, PrivateMemory
-from repro_loader.trace.trace import Trace
+from repro_loader.history.events import Census, Loader, PrivateMemory
+from repro_loader.history.trace import Trace
+from repro_loader.settings.limits import CENSUSES
+from repro_loader.settings.perturbations import CountResources
+from repro_loader.settings.profiles import PROFILES
+from repro_loader.settings.scenario import Scenario
 from repro_loader.wording import counted
 
 # A cache is bounded, so only what still grows after so many passes is a leak.
@@ -29,31 +31,42 @@ _SHRINKS_TO = 0.8
 def plan(shapes: Shapes) -> Iterator[Scenario]:
     with_workers = shapes.with_workers[:1] if shapes.profile.thorough and not shapes.costly else []
     for trace in (shapes.small, *with_workers):
-        yield shapes.brief(trace, experiment="leaks", epochs=CENSUSES, skim=0)
+        yield shapes.brief(trace, CountResources(), epochs=CENSUSES, skim=0)
 
 
 def judge(evidence: Evidence) -> Statements:
-    runs = [trace for trace in evidence.experiments("leaks") if trace.completed and trace.scenario.epochs <= CENSUSES]
-    counted_enough = any(_series(trace) or _was_rebuilt(trace) for trace in runs)
-    yield status("leak", counted_enough, "no run had enough epochs")
-    yield from _leak(evidence, runs)
+    yield from _leak(evidence)
     yield from _memory(evidence)
 
 
-def _leak(evidence: Evidence, runs: list[Trace]) -> Statements:
+def _leak(evidence: Evidence) -> Statements:
     """Follow up each growth with a long run, one at a time, until one is confirmed."""
-    for trace in runs:
+    yield Unexamined("leak", "no run had enough epochs")
+    for trace in evidence.runs_with(CountResources):
+        if not trace.completed or trace.scenario.epochs > CENSUSES:
+            continue
         growing = {censuses[0].moment for censuses in _series(trace) if _growth(trace, censuses)}
+        if _may_be_stranded(trace) and (evidence.baseline.truncated or not growing):
+            yield Blind("leak", "its passes were cut short, and so never got to clean up; raise max_batches=")
+            continue
         # What each epoch leaves behind, each loader does too, so the epoch is the nearer cause.
         for moment in (each for each in ("epoch", "discarded") if each in growing):
-            experiment = "leaks" if moment == "epoch" else "rebuilds"
-            longer = evidence.ask(trace.scenario.but(experiment=experiment, epochs=_PASSES_TO_FILL_A_CACHE + CENSUSES))
-            if not longer:
-                yield Unchecked("leak", "something grows over a few passes, and a longer run did not end")
+            extent = evidence.baseline.scenario.extent if _may_be_stranded(trace) else trace.scenario.extent
+            scenario = trace.scenario.but(epochs=_PASSES_TO_FILL_A_CACHE + CENSUSES, extent=extent)
+            if not (longer := evidence.ask(scenario.plus(CountResources(rebuilds=moment == "discarded")))):
+                yield Blind("leak", "something grows over a few passes, and a longer run did not end")
                 return
             if facts := [fact for censuses in _series(longer) if (fact := _growth(longer, censuses))]:
                 yield dataclasses.replace(facts[0], runs=[longer, trace])
                 return
+        if _series(trace) or _was_rebuilt(trace):
+            yield Held("leak", part_of([trace]))
+
+
+def _may_be_stranded(trace: Trace) -> bool:
+    """Only a plain loader over indices keeps nothing of its own from the start of a pass to its end."""
+    is_plain = trace.built.kind in ("loader", "dataset", "sampler") and not trace.is_endless
+    return trace.truncated and (not is_plain or any(loader.stream for loader in trace.of(Loader)))
 
 
 def _was_rebuilt(trace: Trace) -> bool:
@@ -68,10 +81,8 @@ def _series(trace: Trace) -> list[list[Census]]:
     return [censuses[-CENSUSES:] for censuses in found.values() if len(censuses) >= CENSUSES]
 
 
-def _growth(trace: Trace, censuses: list[Census]) -> Fact | None:
+def _growth(trace: Trace, censuses: list[Census]) -> Violated | None:
     first, last = censuses[0], censuses[-1]
-    if trace.truncated and trace.built.kind in ("iterable", "loop", "script"):
-        return None  # Our own early stop may strand a pipeline's threads and processes.
     for kind in last.held:
         counts = [sum(census.held[kind].values()) for census in censuses]
         if all(later > earlier for earlier, later in pairwise(counts)):
@@ -79,7 +90,7 @@ def _growth(trace: Trace, censuses: list[Census]) -> Fact | None:
             step = "each epoch" if last.moment == "epoch" else "each loader that is built, used and discarded"
             held = f"{last.who} holds {' then '.join(map(str, counts))} {kind}"
             witness = [f"after {_PASSES_TO_FILL_A_CACHE} passes {held}; what grows is {what}"]
-            return Fact("leak", f"The number of {kind} grows with {step}.", [trace], witness)
+            return Violated("leak", f"The number of {kind} grows with {step}.", [trace], witness)
     return None
 
 
@@ -108,19 +119,18 @@ def _memory(evidence: Evidence) -> Statements:
                 f"with {counted(trace.workers or 0, 'worker')}, each holds {size >> 20} MB"
                 for trace, size in ((few, usual), (many, each))
             ]
-            yield Fact("memory-per-worker", message, [many, few], witness)
+            yield Violated("memory-per-worker", message, [many, few], witness)
     is_small = False
     if len(smallest) == 1 and PROFILES[evidence.options.profile].thorough and not evidence.options.workers:
         ((trace, size),) = smallest.values()
         if not (is_small := size < _NOTABLE_BYTES):
             evidence.ask(trace.scenario.but(workers=1 if trace.scenario.workers > 1 else 2))
-    yield status(
-        "memory-per-worker", len(smallest) > 1 or is_small, "it needs two worker counts above 0, forked, on Linux"
-    )
+    measured = [trace for trace, _ in smallest.values()] if len(smallest) > 1 or is_small else []
+    reason = "it needs two worker counts above 0, forked, on Linux"
+    yield held("memory-per-worker", measured, reason, applies=bool(evidence.showing(Loader)))
 
 
 CHECK = Check(
-    family="resources",
     judge=judge,
     plan=plan,
     findings=(

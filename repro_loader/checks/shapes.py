@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from repro_loader.checks.evidence import Evidence
-from repro_loader.scenario.profiles import PROFILES
-from repro_loader.scenario.scenario import Delays, Scenario
-from repro_loader.trace.trace import Trace
+from repro_loader.history.trace import Trace
+from repro_loader.settings.perturbations import Delays, Experiment, FollowSamples, Perturbation
+from repro_loader.settings.profiles import PROFILES
+from repro_loader.settings.scenario import Extent, Scenario
 
 _NODES = 2
 # With one rank on each node, the local rank is always 0. With two, a sum of node and local rank goes wrong as well.
@@ -20,7 +21,7 @@ class Shapes:
     evidence: Evidence
     working: list[Trace]  # one for each pair of counts that ran, the smallest first, with epochs read as far as any are
     starts: Sequence[str]
-    brief_length: tuple[int, int]  # `max_batches` and `skim`, for a run that is only compared with another
+    brief_extent: Extent  # for a run that is only compared with another
     costly: bool = False
 
     def __post_init__(self) -> None:
@@ -40,22 +41,18 @@ class Shapes:
             ),
         )
 
-    def brief(self, trace: Trace, **changes: object) -> Scenario:
-        max_batches, skim = self.brief_length
-        return trace.scenario.but(max_batches=max_batches, skim=skim, sweep=False).but(**changes)
+    def brief(self, trace: Trace, *perturbations: Perturbation | None, **changes: object) -> Scenario:
+        return trace.scenario.but(**{"extent": self.brief_extent, **changes}).plus(*perturbations)
 
-    def glimpse(self, trace: Trace, batches: int, **changes: object) -> Scenario:
+    def glimpse(self, trace: Trace, batches: int, experiment: Experiment) -> Scenario:
         """Return a run of a few batches, for an experiment that looks at single ones."""
-        length = self.brief_length[0]
+        length = self.brief_extent.max_batches
         # The ranks of a user's loop may wait for each other in ways that only its own end resolves.
         must_end = trace.built.kind == "loop" and trace.scenario.ranks > 1 and not trace.truncated
-        return self.brief(trace, epochs=1, skim=0, max_batches=length if must_end else min(length, batches)).but(
-            **changes
-        )
+        return self.brief(trace, experiment, epochs=1, extent=Extent(length if must_end else min(length, batches)))
 
-    def closeup(self) -> Scenario:
-        """Return the one run in which single samples are followed through the code, whichever checks need it."""
-        return self.glimpse(self.small, self.brief_length[0], experiment="closeup")
+    def following_samples(self) -> Scenario:
+        return self.glimpse(self.small, self.brief_extent.max_batches, FollowSamples())
 
     def other_start_methods(self) -> Iterator[Scenario]:
         has_own_pool = self.small.workers is None and self.small.built.kind != "sampler"
@@ -70,11 +67,11 @@ class Shapes:
         several_ranks = self.wide if self.profile.thorough else self.distributed(workers=0)
         for variant in range(self.profile.delay_variants):
             if chosen in ("jitter", "all"):
-                yield self.brief(self.wide, delays=Delays("jitter", variant))
+                yield self.brief(self.wide, Delays("jitter", variant))
             if chosen in ("stalls", "all"):
-                yield self.brief(most_workers if chosen == "all" else self.wide, delays=Delays("stall-worker", variant))
+                yield self.brief(most_workers if chosen == "all" else self.wide, Delays("stall-worker", variant))
                 if several_ranks.scenario.ranks > 1:
-                    yield self.brief(several_ranks, delays=Delays("stall-rank", variant))
+                    yield self.brief(several_ranks, Delays("stall-rank", variant))
 
     def on_nodes(self) -> list[Scenario]:
         """Return runs on two nodes, unless the user has chosen the nodes of every run."""

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from repro_loader.checks.check import Check, Circumstance, Fact, FindingType, Statements, Unchecked, or_use, status
+from repro_loader.checks.check import Check, FindingType, or_use
 from repro_loader.checks.compare import side_by_side
-from repro_loader.checks.determinism import BY_COUNT, DIFFERENCES
 from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.outcomes import Blind, Circumstance, Statements, Violated, held
 from repro_loader.checks.shapes import Shapes
-from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import Batch, HandleUse, Overwritten, Reread
-from repro_loader.trace.trace import Trace
+from repro_loader.history.events import Batch, HandleUse, Loader, Overwritten, Reread
+from repro_loader.history.trace import Trace
+from repro_loader.settings.names import BY_COUNT, DIFFERENCES
+from repro_loader.settings.perturbations import ReadTwice
+from repro_loader.settings.scenario import Scenario
 
 _REREAD_BATCHES = 32
 _REREAD_EPOCHS = 3  # with draws that follow the epoch, a change may by chance be the same in two
@@ -25,27 +27,27 @@ _NEVER_RECEIVED = Circumstance(
 
 def plan(shapes: Shapes) -> Iterator[Scenario]:
     # A wrapper that was cut short is not started again, and a change shows only in a second pass.
-    batches = shapes.brief_length[0] if shapes.small.built.kind == "iterable" else _REREAD_BATCHES
-    yield shapes.glimpse(shapes.small, batches, experiment="reread", epochs=_REREAD_EPOCHS)
+    batches = shapes.brief_extent.max_batches if shapes.small.built.kind == "iterable" else _REREAD_BATCHES
+    yield shapes.glimpse(shapes.small, batches, ReadTwice()).but(epochs=_REREAD_EPOCHS)
 
 
 def judge(evidence: Evidence) -> Statements:
     rereads = list(evidence.events(Reread, evidence.traces))
-    yield status("mutated-source", rereads, "no data could be read twice")
+    yield held("mutated-source", [trace for trace, _ in rereads], "no data could be read twice")
     for trace, reread in rereads:
         if reread.changed and reread.of_store:
             message = f"Loading changes {reread.changed} again and again, so the changes pile up."
             witness = side_by_side("what is stored there", [reread.first, reread.second], ["at first", "later"])
-            yield Fact("mutated-source", message, [trace], witness)
+            yield Violated("mutated-source", message, [trace], witness)
         elif reread.changed:
             message = f"Loading changes {reread.changed}, so the next read of the same data differs."
             heading = (
                 f"{f'field {reread.field!r}' if reread.field else 'one sample'}, read twice with the same randomness"
             )
             witness = side_by_side(heading, [reread.first, reread.second], ["first", "second"])
-            yield Fact("mutated-source", message, [trace], witness)
+            yield Violated("mutated-source", message, [trace], witness)
         elif reread.doubt:
-            yield Unchecked("mutated-source", reread.doubt)
+            yield Blind("mutated-source", reread.doubt)
 
     for trace, change in evidence.events(Overwritten):
         when = "before its batch is collated" if change.what == "sample" else "after it was delivered"
@@ -53,14 +55,16 @@ def judge(evidence: Evidence) -> Statements:
         witness = side_by_side(heading, [change.before, change.after], ["at first", "later"])
         circumstance = _NEVER_RECEIVED if _is_taken_out(trace, change) else None
         message = f"A {change.what} is overwritten {when}."
-        yield Fact("reused-buffer", message, [trace], witness, circumstance=circumstance)
-    yield status("reused-buffer", any(evidence.events(Batch)), "no batch was delivered")
+        yield Violated("reused-buffer", message, [trace], witness, circumstance=circumstance)
+    yield held("reused-buffer", evidence.showing(Batch), "no batch was delivered")
 
     forked = [trace for trace in evidence.traces if (trace.workers or 0) > 1 and trace.start == "fork"]
     for trace, use in evidence.events(HandleUse, forked):
         message = f"Workers all read through {use.path}, which was opened before they were forked."
-        yield Fact("shared-handle", message, [trace], [f"{use.who} uses {use.description}, as inherited from its rank"])
-    yield status("shared-handle", forked, "no run had several forked workers")
+        yield Violated(
+            "shared-handle", message, [trace], [f"{use.who} uses {use.description}, as inherited from its rank"]
+        )
+    yield held("shared-handle", forked, "no run had several forked workers", applies=bool(evidence.showing(Loader)))
 
 
 def _is_taken_out(trace: Trace, change: Overwritten) -> bool:
@@ -72,7 +76,6 @@ def _is_taken_out(trace: Trace, change: Overwritten) -> bool:
 
 
 CHECK = Check(
-    family="state",
     judge=judge,
     plan=plan,
     findings=(

@@ -13,19 +13,20 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from repro_loader.cli.display import show_report, show_text, showing_progress
-from repro_loader.engine.interruption import interruption
-from repro_loader.engine.runner import Progress
 from repro_loader.errors import ReproLoaderError, UsageError
-from repro_loader.investigation.checking import investigate
-from repro_loader.investigation.replaying import replay
-from repro_loader.investigation.scripts import investigate_script
+from repro_loader.launch.host.interruption import interruption
+from repro_loader.launch.host.runner import Progress
 from repro_loader.report.destination import Destination
 from repro_loader.report.explain import explain
-from repro_loader.report.model import Check, Report
+from repro_loader.report.model import Report
+from repro_loader.report.results import CheckResult
 from repro_loader.report.text import is_unchecked
-from repro_loader.scenario.config import read_config
-from repro_loader.scenario.options import Options, flags
-from repro_loader.scenario.script import Script
+from repro_loader.search.checking import investigate
+from repro_loader.search.replaying import replay
+from repro_loader.search.scripts import investigate_script
+from repro_loader.settings.config import read_config
+from repro_loader.settings.options import Options, flags
+from repro_loader.settings.script import Script
 
 _NO_VERDICT, _SIGNALLED, _INTERRUPTED = 2, 128, 130
 
@@ -68,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     again = command("replay", _replay, "rerun the scenarios behind a finding")
     again.add_argument("token", metavar="TOKEN")
     for sub in (check, fuzz, run, again):
+        sub.add_argument("-v", "--verbose", action="store_true", help="also list the checks that do not apply")
         sub.add_argument("--json", metavar="PATH", help="also write the report to this file, as JSON")
         sub.add_argument("--html", metavar="PATH", help="also write a page with timelines and coverage maps")
     return parser
@@ -126,7 +128,7 @@ def _report(arguments: argparse.Namespace, produce: Callable[[Progress], Report]
         report = produce(progress)
     if signal := interruption.signal:
         report = _unfinished(report, signal.name)
-    show_report(report)
+    show_report(report, verbose=arguments.verbose)
     for form, file in files.items():
         file.write(forms[form](report))
     if signal:
@@ -139,7 +141,9 @@ def _report(arguments: argparse.Namespace, produce: Callable[[Progress], Report]
 def _unfinished(report: Report, cause: str) -> Report:
     """What was found stands. The runs that were not made could have shown any other fault."""
     reason = f"{cause} ended the runs early"
-    checks = [each if each.status == "failed" else Check(each.name, "not-checked", reason) for each in report.checks]
+    checks = [
+        each if each.status == "failed" else CheckResult(each.name, "not-checked", reason) for each in report.checks
+    ]
     return dataclasses.replace(report, checks=checks, notes=[*report.notes, f"This report is partial: {reason}."])
 
 

@@ -14,10 +14,11 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from repro_loader.engine.runner import Progress
+from repro_loader.launch.host.runner import Progress
+from repro_loader.report.lines import plain
 from repro_loader.report.model import Report
-from repro_loader.report.text import plain, report_lines
-from repro_loader.scenario.scenario import Scenario
+from repro_loader.report.text import report_lines
+from repro_loader.settings.scenario import Scenario
 
 PROGRESS_SECONDS = 30
 
@@ -69,9 +70,9 @@ def _printing_progress() -> Iterator[Progress]:
         printer.join()
 
 
-def show_report(report: Report) -> None:
+def show_report(report: Report, *, verbose: bool = False) -> None:
     console = _console()
-    for line in map(Text, report_lines(report, console.width if console.is_terminal else None)):
+    for line in map(Text, report_lines(report, console.width if console.is_terminal else None, verbose=verbose)):
         for pattern, style in _STYLES.items():
             line.highlight_regex(pattern, style)
         console.print(line)

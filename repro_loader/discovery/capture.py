@@ -15,13 +15,13 @@ from repro_loader.discovery.copies import WORKER_ONLY, Construction, Copy
 from repro_loader.discovery.finalizers import Finalizers
 from repro_loader.discovery.first_pass import FirstPass
 from repro_loader.discovery.stand_ins import StandIns
-from repro_loader.engine.modules import ModuleFiles
-from repro_loader.engine.transport import Cargo
 from repro_loader.errors import UsageError
-from repro_loader.probes.callsite import callers, origin_of
-from repro_loader.probes.reach import parts, reachable
-from repro_loader.trace.digest import digest_leaf
-from repro_loader.trace.fields import BY_TEXT, SCALARS, is_a, is_array
+from repro_loader.history.values.digest import digest_leaf
+from repro_loader.history.values.fields import BY_TEXT, SCALARS, is_a, is_array
+from repro_loader.launch.targets.modules import ModuleFiles
+from repro_loader.launch.targets.transport import Cargo
+from repro_loader.recording.callsite import callers, origin_of
+from repro_loader.recording.reach import parts, reachable
 
 # Python adds these to a class when it is first pickled or inspected.
 _CACHES = (".__slotnames__", ".__annotations__")
@@ -45,7 +45,7 @@ class Capture:
 
 def outermost(loader: Any) -> Any:
     """Return the wrapper whose `__iter__` is iterating this loader, or the loader, or None inside another loader."""
-    from repro_loader.probes.torch_private import inside_loader
+    from repro_loader.recording.torch_private import inside_loader
 
     if inside_loader():
         return None
@@ -68,7 +68,7 @@ def _wraps(holder: Any, loader: Any) -> bool:
 
 def capture(wrapper: Any, loader: Any, construction: Construction | None, site: str, stand_ins: StandIns) -> Capture:
     """Never raises, since this runs inside the user's test."""
-    from repro_loader.probes.torch_private import live_workers_set_aside
+    from repro_loader.recording.torch_private import live_workers_set_aside
 
     dataset = type(vars(loader).get("dataset")).__name__
     result = Capture(f"{type(wrapper).__name__} of {dataset} built at {site}", site)

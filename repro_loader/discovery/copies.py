@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from repro_loader.discovery.first_pass import FirstPass, States, restore
-from repro_loader.engine.modules import ModuleFiles
-from repro_loader.engine.transport import Cargo, Definitions
-from repro_loader.scenario.env import Env, Skip
+from repro_loader.launch.targets.modules import ModuleFiles
+from repro_loader.launch.targets.transport import Cargo, Definitions
+from repro_loader.settings.env import Env, Skip
 
 WORKER_ONLY = ("prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout")
 
@@ -48,7 +48,7 @@ class Copy:
     is_constructed_again: bool
 
     def __call__(self) -> Any:
-        from repro_loader.probes.context import here
+        from repro_loader.recording.context import here
 
         objects = self.unpack()
         if self.is_constructed_again:
@@ -56,7 +56,7 @@ class Copy:
         return objects["outermost"]
 
     def unpack(self) -> dict[str, Any]:
-        from repro_loader.probes.install import inherit
+        from repro_loader.recording.install import inherit
 
         inherit("repro_loader.discovered_modules", self.files)
         inherit("repro_loader.definitions", Definitions(self.cargo.definitions))

@@ -8,21 +8,22 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from repro_loader.checks.check import Note, Statement, Unchecked
-from repro_loader.checks.coverage import ignores_ranks
 from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.outcomes import Blind, Note, Statement
+from repro_loader.checks.ranks import ignores_ranks
 from repro_loader.checks.registry import CHECKS, FINDINGS
 from repro_loader.discovery.capture import Capture
 from repro_loader.discovery.copies import Rehearsal
-from repro_loader.investigation import checking
-from repro_loader.investigation.planning import Matrix
-from repro_loader.investigation.reporting import make_report
+from repro_loader.history.events import Batch, Failure
+from repro_loader.history.trace import Trace
 from repro_loader.report.model import Report
-from repro_loader.scenario.options import Options
-from repro_loader.scenario.profiles import PROFILES
-from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import Batch, Failure
-from repro_loader.trace.trace import Trace
+from repro_loader.search import checking
+from repro_loader.search.planning import Matrix
+from repro_loader.search.reporting import make_report
+from repro_loader.settings.options import Options
+from repro_loader.settings.perturbations import Scout
+from repro_loader.settings.profiles import PROFILES
+from repro_loader.settings.scenario import Extent, Scenario
 from repro_loader.wording import counted, listed
 
 _TRIAL_BATCHES = 32
@@ -47,12 +48,12 @@ def examine(found: Capture, given: Mapping[str, Any], for_this_test: Collection[
     # What a finalizer would have released stays open in a copy.
     left_out = [check for check in CHECKS if found.has_finalizers and check.family == "resources"]
     reason = "a copy runs none of the loader's finalizers"
-    remarks += [Unchecked(finding.name, reason) for check in left_out for finding in check.findings]
+    remarks += [Blind(finding.name, reason) for check in left_out for finding in check.findings]
     evidence = Evidence(Options.parse({**given, **narrowed}), discovered=True)
     _spare_the_scout(evidence, trials)
     statements = checking.examine(found.target, evidence, [check for check in CHECKS if check not in left_out])
     for trace in evidence.traces:
-        if trace.scenario.experiment == "scout" and trace.scenario.processes <= 1 + found.workers:
+        if trace.scenario.has(Scout) and trace.scenario.processes <= 1 + found.workers:
             _require_completed(trace)
     _require_fresh(evidence)
     report = make_report([found.title], evidence.options, statements + remarks, [*FINDINGS], evidence.traces, began)
@@ -69,7 +70,7 @@ def _spare_the_scout(evidence: Evidence, trials: Evidence) -> None:
     """A trial that has read its whole epoch shows all that the first run of the matrix would."""
     trial = trials.find(Matrix(evidence, []).smallest[0].but(epochs=1))
     if trial and not trial.truncated:
-        evidence.add([dataclasses.replace(trial, scenario=trial.scenario.but(experiment="scout"))])
+        evidence.add([trial.named(trial.scenario.plus(Scout()))])
 
 
 def _departure(found: Capture, options: Options) -> str:
@@ -107,7 +108,7 @@ def _try_out(
     options = evidence.options
     keeps_its_workers = found.has_own_constructor and not (found.target and found.target.is_constructed_again)
     workers = found.workers if keeps_its_workers else min(found.workers, 2)
-    usual = Scenario(workers=workers, seed=options.seed, epochs=1, max_batches=_TRIAL_BATCHES)
+    usual = Scenario(workers=workers, seed=options.seed, epochs=1, extent=Extent(_TRIAL_BATCHES))
     alone, spread = usual.but(workers=workers if keeps_its_workers else 0), usual.but(ranks=2)
     checking.examine(found.target, evidence, [], [usual, alone, spread, alone.but(ranks=2)])
     _require_completed(trace := evidence.tried(usual))
@@ -124,7 +125,7 @@ def _try_out(
     if "ranks" not in for_this_test and (reason := _why_single(found, evidence, spread)):
         narrowed |= {"ranks": 1, "replicas": None, "nodes": None}
         hint = f"ranks were not varied: {reason}; if it is meant for several, mark the test with ranks=[1, 2]"
-        remarks += [Unchecked(name, hint, of_ranks=True) for name, each in FINDINGS.items() if "ranks" in each.varies]
+        remarks += [Blind(name, hint, of_ranks=True) for name, each in FINDINGS.items() if "ranks" in each.varies]
     return narrowed, remarks
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from repro_loader.probes.callsite import first_caller, is_users
-from repro_loader.probes.patching import Patches
+from repro_loader.patching import Patches
+from repro_loader.recording.callsite import first_caller, is_users
 
 _patches: list[Patches] = []  # They last as long as the process.
 

@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from repro_loader.probes.patching import Patches
-from repro_loader.trace.digest import combine, describe
+from repro_loader.history.values.digest import combine, describe
+from repro_loader.patching import Patches
 
 if TYPE_CHECKING:
-    from repro_loader.probes.torch_private import Around
+    from repro_loader.recording.torch_private import Around
 
 States = dict[str, Any]
 
@@ -20,13 +20,14 @@ _BATCHES = 32
 
 
 def global_states() -> States:
-    from repro_loader.probes import generator_kinds  # It imports torch, which the suite must be first to do.
+    # It imports torch, which the suite must be first to do.
+    from repro_loader.recording.randomness import generator_kinds
 
     return {name: generator_kinds.save(each) for name, each in generator_kinds.global_generators().items()}
 
 
 def restore(states: States) -> None:
-    from repro_loader.probes import generator_kinds
+    from repro_loader.recording.randomness import generator_kinds
 
     for name, generator in generator_kinds.global_generators().items():
         generator_kinds.restore(generator, states[name])
@@ -101,7 +102,7 @@ class Passes(Patches):
         self._is_hooked = False
 
     def expect(self, loader: Any, begin: Callable[[], Around]) -> None:
-        from repro_loader.probes.torch_private import hook_early_pass, hook_passes
+        from repro_loader.recording.torch_private import hook_early_pass, hook_passes
 
         if not self._is_hooked:
             self._is_hooked = True

@@ -10,9 +10,9 @@ from unittest import mock
 
 import pytest
 
-from repro_loader.probes.callsite import origin_of
-from repro_loader.probes.patching import Patches
-from repro_loader.probes.reach import names_in
+from repro_loader.patching import Patches
+from repro_loader.recording.callsite import origin_of
+from repro_loader.recording.reach import names_in
 
 
 class StandIns(Patches):

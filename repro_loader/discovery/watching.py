@@ -6,17 +6,15 @@ import copy
 import functools
 import inspect
 import os
-import sys
 import types
 import weakref
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from repro_loader.discovery.copies import Construction
 from repro_loader.discovery.first_pass import global_states
-from repro_loader.probes.patching import Patches
-from repro_loader.trace.fields import is_a
+from repro_loader.history.values.fields import is_a
+from repro_loader.patching import Patches
 
 _MODULE = "torch.utils.data"
 
@@ -58,27 +56,11 @@ class Watcher:
         self._patches, self._pid = Patches(), os.getpid()
 
     def start(self) -> None:
-        if _MODULE in sys.modules:
-            self._watch(sys.modules[_MODULE].DataLoader)
-        else:  # importing torch now would come before the suite's own settings, such as CUDA_VISIBLE_DEVICES
-            sys.meta_path.insert(0, self)
+        # Importing torch now would come before the suite's own settings, such as CUDA_VISIBLE_DEVICES.
+        self._patches.after_import(_MODULE, lambda module: self._watch(module.DataLoader))
 
     def stop(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
         self._patches.close()
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != _MODULE or (spec := PathFinder.find_spec(name, path)) is None:
-            return None
-
-        def execute(original: Any, module: Any) -> None:
-            original(module)
-            self._watch(module.DataLoader)
-
-        source: Any = spec.loader
-        source.exec_module = functools.partial(execute, source.exec_module)
-        return spec
 
     def _watch(self, base: Any) -> None:
         inherited = base.__init_subclass__

@@ -7,8 +7,8 @@ from typing import Any
 from hypothesis import strategies as st
 
 from repro_loader.errors import UsageError
+from repro_loader.history.events import Parameters
 from repro_loader.strategies import awkward_sizes
-from repro_loader.trace.events import Parameters
 
 _USUAL_SPAN = 200  # for an int that has no bound on one side
 

@@ -1,4 +1,4 @@
-"""The search: saved failures first, then Hypothesis, then shrinking."""
+"""The search: saved failures first, then examples from Hypothesis, then shrinking."""
 
 from __future__ import annotations
 
@@ -13,21 +13,16 @@ from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
 
 from repro_loader import strategies
-from repro_loader.checks.check import Statement
+from repro_loader.checks.outcomes import Note, Statement, Violated
 from repro_loader.errors import UsageError
 from repro_loader.fuzzing.shrinking import Shrinker, magnitude, size
 from repro_loader.fuzzing.trials import Outcome, OutOfBudget, Trials
-from repro_loader.scenario.platform import USUAL_START
-from repro_loader.scenario.scenario import SEED_DISTANCE, Scenario
-from repro_loader.trace.events import Fetch
+from repro_loader.history.events import Fetch
+from repro_loader.settings.platform import USUAL_START
+from repro_loader.settings.scenario import SEED_DISTANCE, Scenario
 
 _VIRTUAL_BATCH = 200
 _VALUE_SAMPLES = 600
-_HYPOTHESIS_SHRINKS = 15  # each costs real runs, and the ascending search does the rest
-
-
-class _Failed(Exception):
-    pass
 
 
 def _explore(
@@ -47,7 +42,7 @@ def _explore(
     def test(value: Any) -> None:
         visit(value)
 
-    with suppress(_Failed, Unsatisfiable):
+    with suppress(Unsatisfiable):
         hypothesis.seed(seed)(quiet(hypothesis.given(strategy)(test)))()
 
 
@@ -80,7 +75,7 @@ class Search:
         self._ranks = sorted(options.virtual_ranks or options.ranks or range(step, most + 1, step))
         self._workers = sorted(options.workers or range(4)) if uses_workers else [plain.workers]
         self.shrinker: Shrinker | None = None
-        self.statements: list[Statement] = []  # from the examples that passed
+        self.statements: dict[str, Statement] = {}  # the different ones, from the examples that passed
         self.complete = False  # whether shrinking ended within the budget
         self._orders: set[int] = set()
 
@@ -100,7 +95,7 @@ class Search:
             epochs=st.just(self._plain.epochs),
             **parts,
         )
-        fixed = {name: getattr(self._plain, name) for name in ("seeding", "max_batches", "fuzzing")}
+        fixed = {name: getattr(self._plain, name) for name in ("seeding", "extent", "fuzzing")}
         return st.builds(lambda scenario, drawn: scenario.but(**fixed, params=drawn), scenarios, _values(self._drawn))
 
     def _note(self, outcome: Outcome) -> None:
@@ -108,8 +103,11 @@ class Search:
             self.shrinker.consider(outcome)
         elif outcome.errors:
             self.shrinker = Shrinker(self._trials, outcome)
-        elif len(self.statements) < 5000:
-            self.statements += outcome.statements
+        else:
+            for each in (each for each in outcome.statements if not isinstance(each, Note)):
+                self.statements.setdefault(
+                    f"{each.name} {each.circumstance}" if isinstance(each, Violated) else repr(each), each
+                )
 
     def run(self, saved: list[Scenario], count: int) -> None:
         """Look at up to `count` new examples, and shrink the first that fails."""
@@ -138,22 +136,15 @@ class Search:
                 self._note(outcome)
 
     def _search(self, count: int) -> None:
-        shrinks = 0
-
         def visit(example: Scenario) -> None:
-            nonlocal shrinks
             if example not in self._trials.errors:
-                shrinks += bool(self.shrinker)
-                if shrinks > _HYPOTHESIS_SHRINKS:
-                    raise _ShrunkEnough
-                outcome = self._trials.attempt([example])[0]
-                self._note(outcome)
+                self._note(outcome := self._trials.attempt([example])[0])
                 self._steer(outcome)
-            if self.shrinker and self.shrinker.name in self._trials.errors[example]:
-                raise _Failed
+            if self.shrinker:
+                raise _Found
 
-        with suppress(_ShrunkEnough):
-            _explore(self._examples(), count, self._trials.options.seed, visit, Phase.target, Phase.shrink)
+        with suppress(_Found):
+            _explore(self._examples(), count, self._trials.options.seed, visit, Phase.target)
 
     def _steer(self, outcome: Outcome) -> None:
         trace = next((trace for trace in outcome.traces if trace.scenario == outcome.example), None)
@@ -171,5 +162,5 @@ class Search:
         return sorted(seen.values(), key=magnitude)
 
 
-class _ShrunkEnough(BaseException):
-    pass
+class _Found(BaseException):
+    """It is no `Exception`, so that Hypothesis lets it through and leaves the shrinking to us."""

@@ -10,24 +10,26 @@ from typing import Any
 
 import hypothesis
 
-from repro_loader.checks.check import Fact, Note, Passed, Statement, Unchecked
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.judging import judge
-from repro_loader.engine.job import name_of
-from repro_loader.engine.runner import Progress, Runner
+from repro_loader.checks.outcomes import Note, Statement, Unexamined
+from repro_loader.checks.registry import FINDINGS
 from repro_loader.errors import UsageError
 from repro_loader.fuzzing.parameters import strategies_for
 from repro_loader.fuzzing.search import Search, sample_values
 from repro_loader.fuzzing.trials import FUZZED, NAMES, Outcome, OutOfBudget, Trials
-from repro_loader.investigation.reporting import make_report
+from repro_loader.history.events import Built, Parameters
+from repro_loader.history.trace import Trace
+from repro_loader.launch.host.runner import Progress, Runner
+from repro_loader.launch.targets.job import name_of
 from repro_loader.report.model import Report
-from repro_loader.scenario.options import Options
-from repro_loader.scenario.parsing import checked, whole
-from repro_loader.scenario.parsing import seconds as parse_seconds
-from repro_loader.scenario.scenario import Scenario
-from repro_loader.scenario.token import Replay
-from repro_loader.trace.events import Built, Parameters
-from repro_loader.trace.trace import Trace
+from repro_loader.search.reporting import make_report
+from repro_loader.settings.options import Options
+from repro_loader.settings.parsing import checked, whole
+from repro_loader.settings.parsing import seconds as parse_seconds
+from repro_loader.settings.perturbations import Scout
+from repro_loader.settings.scenario import Scenario
+from repro_loader.settings.token import Replay
 from repro_loader.wording import counted
 
 _USUAL_SECONDS = 60
@@ -53,7 +55,7 @@ def fuzz(
     plain = options.scenario(workers=min(options.workers or [0]), max_batches=options.max_batches or _BATCHES)
     database, key = hypothesis.settings().database, f"repro-loader:{name_of(target)}".encode()
     with Runner(target, options) as runner:
-        (scout,) = runner.run([plain.but(ranks=min(options.ranks or [1]), epochs=1, experiment="scout", fuzzing=True)])
+        (scout,) = runner.run([plain.but(ranks=min(options.ranks or [1]), epochs=1, fuzzing=True).plus(Scout())])
         if runner.hung:
             stuck = judge(Evidence(options, [scout]), FUZZED)
             return make_report([name_of(target)], options, stuck, NAMES, [scout], began)
@@ -71,9 +73,13 @@ def fuzz(
     notes: list[Statement] = [Note(f"Tried {counted(trials.tried, 'example')}; the ranks were {ranks}.")]
     if outcome and not search.complete:
         notes.append(Note("The budget ended before shrinking did, so a smaller setup may fail too."))
-    statements = _without_gaps(outcome.statements if outcome else search.statements)
+    said = outcome.statements if outcome else search.statements.values()
+    statements = [each for each in said if not isinstance(each, Note)]
+    spoken = {each.name for each in statements}
+    unrun = "virtual ranks load no sample" if trials.is_virtual else "fuzzing does not try it; use check"
+    notes += [Unexamined(name, unrun) for name in FINDINGS if name not in spoken]
     traces = outcome.traces if outcome else [scout]
-    report = make_report([name_of(target)], options, statements + notes, NAMES, traces, began)
+    report = make_report([name_of(target)], options, [*statements, *notes], list(FINDINGS), traces, began)
     if outcome:
         test = _regression_test(target, options, outcome.example.but(virtual=traces[0].scenario.virtual))
         report.findings = [
@@ -114,13 +120,6 @@ def _confirm(trials: Trials, best: Outcome, name: str) -> tuple[Outcome, str]:
         for _ in range(_RERUNS if name in _RACES and best.example.readers > 1 else 0):
             reruns.append(name in trials.attempt([best.example], afresh=True)[0].errors)
     return best, f"it recurred in {sum(reruns)} of {len(reruns)} reruns" if reruns else ""
-
-
-def _without_gaps(statements: list[Statement]) -> list[Statement]:
-    """One example cannot exercise every check, so a check has passed if some example gave it something to look at."""
-    passed = {each.name for each in statements if isinstance(each, Passed)}
-    kept = [each for each in statements if not (isinstance(each, Unchecked) and each.name in passed)]
-    return [each for each in kept if isinstance(each, (Fact, Passed, Unchecked))]
 
 
 def _regression_test(target: Any, options: Options, example: Scenario) -> str:

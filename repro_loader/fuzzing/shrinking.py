@@ -1,6 +1,6 @@
-"""After Hypothesis has shrunk an example, try the smaller setups in ascending order: ranks, workers, drawn values.
+"""Shrink an example by trying the smaller setups in ascending order: ranks, workers, drawn values.
 
-Its shrinker often stops at a local minimum here, because fewer ranks need another size to show the same fault.
+Hypothesis's own shrinker stops at a local minimum here, since fewer ranks need another size to show the same fault.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from repro_loader.fuzzing.trials import Outcome, Trials
-from repro_loader.scenario.scenario import Scenario
+from repro_loader.settings.scenario import Scenario
 
 _REAL_VALUES, _VIRTUAL_VALUES = 64, 2000  # combinations of drawn values, for each rank and worker count
-_EXTRAS = ("delays", "habit", "resume", "persistent_workers", "prefetch_factor")
+_EXTRAS = ("perturbations", "persistent_workers", "prefetch_factor")
 
 
 def magnitude(value: Any) -> tuple[Any, ...]:

@@ -8,17 +8,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from repro_loader.checks.check import Statement
 from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.outcomes import Note, Statement
 from repro_loader.checks.registry import checks_of
-from repro_loader.engine.runner import Progress, Runner
-from repro_loader.investigation import virtual_ranks
-from repro_loader.investigation.gathering import gather
-from repro_loader.investigation.planning import around
-from repro_loader.investigation.verdict import decide
-from repro_loader.scenario.options import Options
-from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.trace import Trace
+from repro_loader.history.trace import Trace
+from repro_loader.launch.host.runner import Progress, Runner
+from repro_loader.search import virtual_ranks
+from repro_loader.search.gathering import gather
+from repro_loader.search.planning import around
+from repro_loader.search.verdict import decide
+from repro_loader.settings.options import Options
+from repro_loader.settings.scenario import Scenario
 
 # The others need runs of their own, and their faults seldom depend on a size.
 FUZZED = checks_of(["determinism", "coverage", "locks", "state", "resume"])
@@ -101,6 +101,7 @@ class Trials:
             evidence = Evidence(self.options)
             plan = virtual_ranks.with_a_baseline([scenario], evidence)
             statements = gather(runs, evidence, checks_of(["coverage"]), plan)
+            statements = [each for each in statements if isinstance(each, Note) or each.name in virtual_ranks.NAMES]
             outcomes.append(self._outcome(example, statements, evidence.traces))
             if outcomes[-1].errors:  # Finding the cause of each further failure would cost a process.
                 break

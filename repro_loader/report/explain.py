@@ -10,11 +10,11 @@ import textwrap
 from collections.abc import Sequence
 from importlib import resources
 
-from repro_loader.checks.check import Circumstance
-from repro_loader.checks.evidence import NEEDS_SEEDING
-from repro_loader.checks.judging import ON_SEVERAL_NODES
-from repro_loader.checks.registry import FAMILIES, FINDINGS
+from repro_loader.checks.circumstances import OF_ANY_FINDING
+from repro_loader.checks.outcomes import Circumstance
+from repro_loader.checks.registry import FINDINGS
 from repro_loader.errors import UsageError
+from repro_loader.settings.names import FAMILIES
 from repro_loader.wording import did_you_mean
 
 WIDTH = 120  # that of the examples' code
@@ -48,10 +48,10 @@ def findings_page() -> str:
         "## Severity",
         _fill(
             "An error fails the check, a warning is only reported, and a note is not a finding. `strict` turns "
-            "warnings, and the notes named on this page, into errors, except where an entry says otherwise. Besides "
+            "every warning, and the notes named on this page, into an error. Besides "
             "what its own entry lists, a finding is:"
         ),
-        "\n".join(map(_softened, (*NEEDS_SEEDING.values(), ON_SEVERAL_NODES))),
+        "\n".join(map(_softened, OF_ANY_FINDING)),
         "## Allowing a finding",
         "An allowed finding moves to the report's `allowed` list, and does not fail the check.",
         f"```text\n{_ways_to_allow('seed-ignored')}\n```",
@@ -93,13 +93,12 @@ def _example(name: str) -> tuple[str, str]:
 
 def _severity(name: str, width: int = WIDTH) -> str:
     softened = [_softened(each, width) for each in FINDINGS[name].circumstances]
-    usual = f"Severity: {FINDINGS[name].severity}{'' if FINDINGS[name].yields_to_strict else ', even with `strict`'}."
+    usual = f"Severity: {FINDINGS[name].severity}."
     return "\n".join([f"{usual} Unless `strict` is set, it is:", *softened]) if softened else usual
 
 
 def _softened(circumstance: Circumstance, width: int = WIDTH) -> str:
-    despite = "" if circumstance.yields_to_strict else ", even with `strict`"
-    return _fill(f"- a {circumstance.severity} if {circumstance.condition}{despite}", width, indent="  ")
+    return _fill(f"- a {circumstance.severity} if {circumstance.condition}", width, indent="  ")
 
 
 def _ways_to_allow(name: str) -> str:

@@ -1,67 +1,22 @@
-"""A report and its parts."""
+"""The report that users get, and the exceptions that carry it."""
 
 from __future__ import annotations
 
 import html
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from repro_loader.errors import CheckFailed
+from repro_loader.errors import ReproLoaderError
+from repro_loader.history.events import Devices
+from repro_loader.history.trace import Trace
 from repro_loader.report import text
-from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import Devices
-from repro_loader.trace.trace import Trace
+from repro_loader.report.results import Results
 
 FORMAT = 1
 
 
-@dataclass(frozen=True)
-class Finding:
-    name: str
-    severity: str  # "error" or "warning"
-    message: str
-    scenario: Scenario  # the smallest that shows it
-    witness: tuple[str, ...]
-    location: str  # FILE:LINE, or "" where no probe knows it
-    look_at: tuple[str, ...]  # failing that, the user's functions that are likeliest to hold the fault
-    fix: str
-    replay: str  # a token
-    replay_command: str
-    regression_test: str = ""  # after `fuzz`: a test to paste
-
-    def __str__(self) -> str:
-        return "\n".join(text.finding_lines(self))
-
-    def to_json(self) -> dict[str, Any]:
-        lists = {"witness": list(self.witness), "look_at": list(self.look_at)}
-        return {**vars(self), "scenario": self.scenario.to_json(), **lists}
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: str  # "passed", "failed" or "not-checked"
-    reason: str = ""
-
-
 @dataclass(repr=False)
-class Report:
-    target: str
-    seed: int
-    findings: list[Finding]
-    checks: list[Check]
-    notes: list[str] = field(default_factory=list)
-    allowed: list[Finding] = field(default_factory=list)  # what `allow` took out of `findings`
-    traces: list[Trace] = field(default_factory=list)  # one for each run
-    seconds: float = 0.0
-    unmet: list[str] = field(default_factory=list)  # the checks that `require` names and that have not passed
-    _ranks_checked: bool = True
-
-    @property
-    def ok(self) -> bool:
-        """Whether no finding is an error, and every required check has passed."""
-        return not self.unmet and all(finding.severity != "error" for finding in self.findings)
-
+class Report(Results):
     def raise_for_errors(self) -> None:
         """Raise `CheckFailed`, an `AssertionError` that carries this report, unless it is `ok`."""
         __tracebackhide__ = True
@@ -89,6 +44,7 @@ class Report:
             "allowed": [finding.to_json() for finding in self.allowed],
             "checks": [dict(vars(check)) for check in self.checks],
             "unmet": self.unmet,
+            "obstacle": self.obstacle,
             "notes": self.notes,
             "runs": list(map(_run_json, self.traces)),
         }
@@ -112,3 +68,20 @@ def _run_json(trace: Trace) -> dict[str, Any]:
         "findings": list(trace.findings),
         "seconds": round(trace.seconds, 3),
     }
+
+
+class _Verdict(ReproLoaderError, AssertionError):
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message, report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class CheckFailed(_Verdict):
+    """The pipeline has at least one error finding. `report` holds them all."""
+
+
+class NotChecked(_Verdict):
+    """An assertion had nothing to look at, so it must not count as passed. `report` says why."""

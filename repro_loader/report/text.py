@@ -1,82 +1,37 @@
-"""A report as plain text. A finding takes at most 13 lines before they are wrapped."""
+"""A report as plain text."""
 
 from __future__ import annotations
 
-import os
-import re
-import textwrap
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from repro_loader.report.condensing import condense
+from repro_loader.report.finding import finding_lines
+from repro_loader.report.lines import plain, wrapped
+from repro_loader.report.results import Results
 from repro_loader.wording import counted
 
-if TYPE_CHECKING:
-    from repro_loader.report.model import Finding, Report
 
-# With the marks that reverse or break a line, and the surrogates that stand for a file name's undecodable bytes.
-_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_LABEL_WIDTH = 13
-_NARROW = 60  # columns, below which a deep indent would leave too little for the text
-
-
-def plain(line: str) -> str:
-    """Users' text stays text: it must not move the cursor or set colours. Paths become relative."""
-    here = re.escape(os.getcwd() + os.sep)
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], re.sub(rf'(?<![^ "]){here}', "", line))
-
-
-def wrapped(line: str, width: int | None, indent: int = 2) -> list[str]:
-    """Break `line` between words, so that a path stays whole. With no `width`, as in a pipe or a log, leave it."""
-    if width is None or len(line) <= width:
-        return [line]
-    hanging = " " * (indent if width >= _NARROW else min(indent, 4))
-    return textwrap.wrap(line, width, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False)
-
-
-def _row(label: str, value: str) -> str:
-    return plain(f"  {label}".ljust(_LABEL_WIDTH) + value)
-
-
-def replay_line(command: str) -> str:
-    return _row("replay", command)
-
-
-def finding_lines(finding: Finding, width: int | None = None) -> Iterator[str]:
-    rows = [("seen with", str(finding.scenario))]
-    witness = [line for line in condense(finding.witness) if not finding.message.endswith(line)]  # a crash's last line
-    rows += [("" if number else "witness", line) for number, line in enumerate(witness)]
-    places = ", ".join(filter(None, [finding.location, *finding.look_at]))
-    if places:
-        rows.append(("at" if finding.location else "look at", places))
-    yield from wrapped(plain(f"{finding.severity} {finding.name}: {finding.message}"), width)
-    for row in (*rows, ("fix", finding.fix)):
-        yield from wrapped(_row(*row), width, _LABEL_WIDTH)
-    yield replay_line(finding.replay_command)  # like the test below it is for pasting, so it is never wrapped
-    if finding.regression_test:
-        yield from ("", *map(plain, finding.regression_test.splitlines()))
-
-
-def is_unchecked(report: Report) -> bool:
-    """Tell whether nothing at all could be checked."""
+def is_unchecked(report: Results) -> bool:
+    """Tell whether nothing at all could be checked, or the program could not be run as it is meant to."""
+    if report.obstacle:
+        return report.ok
     return not report.findings and all(check.status != "passed" for check in report.checks)
 
 
-def outcome(report: Report) -> str:
+def outcome(report: Results) -> str:
     if is_unchecked(report):
         return "NOT CHECKED"
     return "ok" if report.ok else "FAILED"
 
 
-def unmet_lines(report: Report) -> Iterator[str]:
+def unmet_lines(report: Results) -> Iterator[str]:
     for check in report.checks:
         if check.name in report.unmet:
             why = f"was not checked: {check.reason}" if check.status == "not-checked" else "has not passed"
             yield plain(f"required {check.name} {why}")
 
 
-def _gaps(report: Report) -> list[str]:
+def _gaps(report: Results) -> list[str]:
     """Return the main things that went unchecked, which an `ok` must not hide."""
     unchecked = {check.name for check in report.checks if check.status == "not-checked"}
     has_coverage = any(check.name == "shard-overlap" for check in report.checks)
@@ -88,11 +43,16 @@ def _gaps(report: Report) -> list[str]:
     return [name for name, is_gap in gaps.items() if is_gap and not is_unchecked(report)]
 
 
-def totals(report: Report) -> str:
+def totals(report: Results) -> str:
     severities = Counter(finding.severity for finding in report.findings)
     statuses = Counter(check.status for check in report.checks)
     found = "".join(f"{counted(severities[name], name)}, " for name in ("error", "warning") if severities[name])
-    checks = f"{counted(statuses['passed'], 'check')} passed, {statuses['not-checked']} not checked"
+    parts = Counter(check.part for check in report.checks if check.part).most_common(1)
+    in_part = "".join(f" ({count} {part})" for part, count in parts)
+    unchecked = sum(check.status == "not-checked" and check.applies for check in report.checks)
+    checks = f"{counted(statuses['passed'], 'check')} passed{in_part}, {unchecked} not checked"
+    if report.obstacle:
+        checks += f"; {report.obstacle}"
     if report.unmet:
         found += f"{counted(len(report.unmet), 'requirement')} not met, "
     if gaps := _gaps(report):
@@ -102,17 +62,19 @@ def totals(report: Report) -> str:
     return f"{found}{checks} ({counted(len(report.traces), 'run')} in {report.seconds:.1f} s, seed {report.seed})"
 
 
-def headline(report: Report) -> str:
+def headline(report: Results) -> str:
     return plain(f"{outcome(report)} {report.target}: {totals(report)}")
 
 
-def _remarks(report: Report) -> Iterator[str]:
+def _remarks(report: Results, verbose: bool) -> Iterator[str]:
     """Yield what was allowed, noted and left unchecked."""
     yield from (f"allowed {finding.name}: {finding.message}" for finding in report.allowed)
     yield from (f"note: {note}" for note in report.notes)
     reasons: dict[str, list[str]] = {}
     for check in report.checks:
-        if check.status == "not-checked":
+        if verbose and check.part:
+            yield f"passed {check.name} {check.part}"
+        if check.status == "not-checked" and (check.applies or verbose):
             reasons.setdefault(check.reason, []).append(check.name)
     if reasons:
         yield "not checked:"
@@ -120,9 +82,9 @@ def _remarks(report: Report) -> Iterator[str]:
         yield f"  {', '.join(names) if len(names) < 8 else 'all the rest'}: {reason}"
 
 
-def report_lines(report: Report, width: int | None = None) -> Iterator[str]:
+def report_lines(report: Results, width: int | None = None, *, verbose: bool = False) -> Iterator[str]:
     """The findings come last, where a terminal leaves them in sight."""
-    for remark in (remarks := list(_remarks(report))):
+    for remark in (remarks := list(_remarks(report, verbose))):
         yield from wrapped(plain(remark), width, 4)
     if remarks:
         yield ""

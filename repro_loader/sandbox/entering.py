@@ -13,7 +13,7 @@ from repro_loader.sandbox import landlock, linux, overlay
 from repro_loader.sandbox.changes import changed_files
 from repro_loader.sandbox.model import Sandbox, Way
 from repro_loader.sandbox.scratch import remove_tree
-from repro_loader.scenario.platform import CAN_FORK
+from repro_loader.settings.platform import CAN_FORK
 
 _TRIAL_SECONDS = 10  # A network file system may not answer.
 

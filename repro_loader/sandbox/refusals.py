@@ -6,9 +6,9 @@ import os
 import time
 from pathlib import Path
 
+from repro_loader.history.events import WriteRefused
+from repro_loader.history.storage import encode, event_file
 from repro_loader.sandbox.model import Sandbox
-from repro_loader.trace.events import WriteRefused
-from repro_loader.trace.files import encode, event_file
 
 
 def record_refusal(sandbox: Sandbox, refusal: WriteRefused) -> None:

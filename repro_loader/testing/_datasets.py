@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from repro_loader.scenario.parsing import checked, whole
+from repro_loader.settings.parsing import checked, whole
 
 
 class NumberedDataset(Dataset[dict[str, Any]]):

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 
 import torch
 
-from repro_loader.probes.device_calls import Call, observing
-from repro_loader.probes.simulation import simulating_devices
-from repro_loader.scenario.limits import MAX_RANKS
-from repro_loader.scenario.parsing import checked, whole
+from repro_loader.recording.devices.calls import Call, observing
+from repro_loader.recording.devices.simulation import simulating_devices
+from repro_loader.settings.limits import MAX_RANKS
+from repro_loader.settings.parsing import checked, whole
 
 
 class SimulatedDevices:

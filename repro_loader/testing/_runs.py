@@ -14,15 +14,17 @@ from typing import Any
 import cloudpickle
 
 from repro_loader import api
-from repro_loader.engine.adapters import takes_env
-from repro_loader.engine.job import name_of
-from repro_loader.errors import CheckFailed, NotChecked, UsageError
-from repro_loader.investigation.checking import investigate
+from repro_loader.errors import UsageError
+from repro_loader.history.events import Failure
+from repro_loader.history.trace import Trace
+from repro_loader.launch.targets.adapters import takes_env
+from repro_loader.launch.targets.job import name_of
+from repro_loader.report.model import CheckFailed, NotChecked
 from repro_loader.sandbox.real_folders import sharing_folders
-from repro_loader.scenario.env import Env
-from repro_loader.scenario.options import Options
-from repro_loader.trace.events import Failure
-from repro_loader.trace.trace import Trace
+from repro_loader.search.checking import investigate
+from repro_loader.settings.env import Env
+from repro_loader.settings.options import Options
+from repro_loader.settings.perturbations import GiveDevices
 
 _OUR_FRAME = re.compile(r"  File .*, in _call_in_rank\n(?:    .*\n)*")
 
@@ -64,7 +66,7 @@ def record_on_devices(target: Any, **options: Any) -> Trace:
     except NotChecked as error:  # it may need the devices
         plain = error.report.traces[0]
     options.pop("scenario", None)
-    report = investigate(target, Options.parse(options), [], [plain.scenario.but(experiment="devices")])
+    report = investigate(target, Options.parse(options), [], [plain.scenario.plus(GiveDevices())])
     if not (trace := report.traces[0]).completed:
         reason = next((failure.error for failure in trace.of(Failure)), "it hangs")
         raise NotChecked(f"{report.target} did not run with devices: {reason}", report)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from repro_loader.errors import UsageError
-from repro_loader.scenario.scenario import DIGEST_VERSION
+from repro_loader.settings.scenario import DIGEST_VERSION
 
 _FORMATS = range(1, DIGEST_VERSION + 1)
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from repro_loader import api
 from repro_loader.errors import UsageError
+from repro_loader.history.events import Imports
+from repro_loader.history.passes import Pass
+from repro_loader.history.trace import Trace
+from repro_loader.history.values.digest import combine
 from repro_loader.testing._snapshot_file import Row, Snapshot
-from repro_loader.trace.digest import combine
-from repro_loader.trace.events import Imports
-from repro_loader.trace.passes import Pass
-from repro_loader.trace.trace import Trace
 
 if sys.version_info >= (3, 11):
     from importlib import metadata
@@ -22,7 +22,7 @@ else:  # Python 3.10 knows only the packages of distributions that setuptools bu
 
 # Later batches share rows that double in length, so that a file grows with the logarithm of the epoch.
 _SINGLE_BATCHES = 32
-_SETTINGS = ("ranks", "workers", "start", "seed", "epochs", "seeding", "max_batches")
+_SETTINGS = ("ranks", "workers", "start", "seed", "epochs", "seeding")
 # A test module imports these, and a pipeline does not depend on them.
 _TEST_TOOLS = {"pytest", "pluggy", "iniconfig", "pygments", "packaging", "hypothesis", "sortedcontainers"}
 
@@ -34,6 +34,7 @@ class Recording:
         self._target, self._options = target, {"epochs": 2, **options}
         self._trace = api.record(target, **self._options)
         self._settings = {name: getattr(self._trace.scenario, name) for name in _SETTINGS}
+        self._settings["max_batches"] = self._trace.scenario.extent.max_batches
         self._rows = _rows(self._trace)
 
     def snapshot(self) -> Snapshot:

@@ -7,31 +7,43 @@ from itertools import zip_longest
 from typing import NamedTuple
 from zlib import crc32
 
-from repro_loader.checks import disjoint, judging, registry
+from repro_loader.checks import judging, registry
+from repro_loader.checks.coverage import disjoint
 from repro_loader.checks.evidence import Evidence
-from repro_loader.investigation import verdict
-from repro_loader.scenario.options import Options
-from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace import events
-from repro_loader.trace.rows import INDEX, KEY, Rows, column_of
-from repro_loader.trace.trace import Trace
+from repro_loader.history import events
+from repro_loader.history.storage import History
+from repro_loader.history.trace import Trace
+from repro_loader.history.values.rows import INDEX, KEY, Rows, column_of
+from repro_loader.search import verdict
+from repro_loader.settings.options import Options
+from repro_loader.settings.perturbations import KINDS, ResumeOn
+from repro_loader.settings.scenario import Extent, Scenario
 
 SHUFFLER = "torch.Generator made at sampler.py:5"
 
 
 def run(ranks=1, workers=0, **others):
-    """A scenario, of one epoch unless it says otherwise."""
-    return Scenario(ranks, workers, **{"start": "fork", "epochs": 1, **others})
+    """A scenario, of one epoch unless it says otherwise. Its perturbations go by the keys of its JSON."""
+    fields = {name: others.pop(name) for name in [*others] if name in vars(Scenario()) or name in Extent._fields}
+    others = {name: value for name, value in others.items() if value is not None and value != ()}
+    return Scenario.from_json({"start": "fork", "epochs": 1, **others}).but(ranks=ranks, workers=workers, **fields)
+
+
+def changed(scenario, **others):
+    """The same scenario with other fields or further perturbations."""
+    return run(**{**scenario.to_json(), "params": scenario.params, **others})
 
 
 class At:
     """Where a pipeline's code runs. It also has the fields of the scenario."""
 
     def __init__(self, scenario, rank, epoch, worker=None, step=0):
-        vars(self).update(vars(scenario), rank=rank, epoch=epoch, worker=worker, step=step)
+        vars(self).update({kind.key: None for kind in KINDS}, **scenario.to_json())
+        vars(self).update(vars(scenario), **scenario.extent._asdict(), scenario=scenario, hash_seed=scenario.hash_seed)
+        vars(self).update(generator=self.reseed and self.reseed[0], rank=rank, epoch=epoch, worker=worker, step=step)
         self.local_rank = rank % (scenario.ranks // scenario.nodes_in_use)
 
-    def is_nudged(self, generator):
+    def is_reseeded(self, generator):
         return self.generator in (generator, "*")
 
 
@@ -83,7 +95,7 @@ class Pipeline:
         return trace(self.events(scenario), scenario, groups=[rank // replicas for rank in range(scenario.ranks)])
 
     def events(self, scenario):
-        happened, ranks = [], scenario.resume_on[0] if scenario.resume_on else scenario.ranks
+        happened, ranks = [], (scenario.get(ResumeOn) or scenario).ranks
         for rank in range(ranks):
             own = [events.Built(**{"kind": "loader", **self.built})]
             for epoch in range(scenario.epochs):
@@ -97,7 +109,7 @@ class Pipeline:
         """Return `(worker, values)` in the order of delivery."""
         at, values = At(scenario, rank, epoch), list(range(self.size))
         if self.shuffle:
-            values = shuffled(values, (self.shuffle(at), at.is_nudged(SHUFFLER)))
+            values = shuffled(values, (self.shuffle(at), at.is_reseeded(SHUFFLER)))
         workers, turns = list(range(scenario.workers)) or [None], []
         for worker in workers if self.stream else [None]:
             share = list(self.share(At(scenario, rank, epoch, worker), values))
@@ -116,23 +128,23 @@ class Pipeline:
             layout |= {"workers": at.workers, "start": at.start, "batch_size": self.batch, "drop_last": self.drop_last}
             yield events.Loader(**{**layout, **self.loader(at)})
         # A stream cannot list its samples, so a run that needs them all reads it to its end.
-        read = batches if scenario.sweep and self.stream else batches[: scenario.last_batch]
+        read = batches if scenario.extent.sweep and self.stream else batches[: scenario.extent.last_batch]
         for number, (worker, values) in enumerate(read):
             step = steps[worker] = steps.get(worker, -self.batch) + self.batch
             yield from self._delivery(scenario, rank, epoch, worker, step, number, values)
-        if scenario.sweep and len(read) < len(batches):
+        if scenario.extent.sweep and len(read) < len(batches):
             listed = [value for _, values in batches for value in values]
             rows = Rows(len(listed), {KEY if self.keyed else INDEX: column_of(listed)})
             yield events.Listed(epoch, rows, column_of([len(values) for _, values in batches]))
         yield events.EpochEnd(epoch, truncated=len(read) < len(batches))
 
     def _delivery(self, scenario, rank, epoch, worker, step, number, values):
-        samples, draws, detailed = [], [], number < scenario.max_batches
+        samples, draws, detailed = [], [], number < scenario.extent.max_batches
         for place, value in enumerate(values):
             at = At(scenario, rank, epoch, worker, step + place)
             fields = {path: str(content) for path, content in self.fields(at, value).items()}
             for noise in self.noise:
-                state = repr((noise.name, noise.state(at, value), at.is_nudged(noise.name)))
+                state = repr((noise.name, noise.state(at, value), at.is_reseeded(noise.name)))
                 draws.append(events.Draw(noise.name, state, noise.fresh, step=place))
                 if noise.used:
                     fields["x"] = str(crc32(repr((fields.get("x"), value, state)).encode()))
@@ -166,7 +178,7 @@ def trace(happened=(), scenario=None, **others):
     """A trace of these events, ten nanoseconds apart. It is complete unless one is a failure or a hang."""
     for number, event in enumerate(happened, 1):
         event.time, event.thread = 10 * number, event.thread or "MainThread"
-    return Trace(scenario or run(), [*happened, events.Finished()], **others)
+    return Trace(History(scenario or run(), [*happened, events.Finished()], **others))
 
 
 class Outcome:
@@ -185,12 +197,15 @@ class Outcome:
         assert words in fact.message
         return fact
 
+    def status(self, name):
+        return self.verdict.checks[name].status
+
     def passed(self, *names):
         """Tell whether these checks passed, with no finding at all."""
-        return not self.found and all(self.verdict.checks[name] == ("passed", "") for name in names)
+        return not self.found and all(self.status(name) == "passed" for name in names)
 
     def why_unchecked(self, *names):
-        ((state, reason),) = {self.verdict.checks[name] for name in names}
+        ((state, reason),) = {(self.status(name), self.verdict.checks[name].reason) for name in names}
         assert state == "not-checked"
         return reason
 

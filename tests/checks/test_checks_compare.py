@@ -4,7 +4,7 @@ import pytest
 from simulator import Noise, Pipeline, by_rank, checked, run, whole
 
 from repro_loader.checks import compare
-from repro_loader.trace.rows import Rows
+from repro_loader.history.values.rows import Rows
 
 LAST_DIFFERS = Pipeline(fields=lambda at, value: {"id": value, "x": value == 11})
 USUAL = Pipeline(fields=lambda at, value: {"id": value, "x": False})

@@ -3,9 +3,22 @@
 import random
 
 import pytest
-from simulator import Noise, Pipeline, by_rank, checked, dealt, judged, run, scenarios_of, shuffled, trace, whole
+from simulator import (
+    Noise,
+    Pipeline,
+    by_rank,
+    changed,
+    checked,
+    dealt,
+    judged,
+    run,
+    scenarios_of,
+    shuffled,
+    trace,
+    whole,
+)
 
-from repro_loader.trace import events
+from repro_loader.history import events
 
 NAMES = ("shard-overlap", "missing-samples")
 POLICIES = ("auto", "exact", "padded", "dropped", "any")
@@ -225,7 +238,7 @@ def test_a_shuffle_that_always_drops_the_same_tail_warns():
     runs = run(epochs=2), run(2, epochs=2)
     fact = coverage(Pipeline(cut_first), *runs).only("missing-samples", "drops the same 2 samples", "warning")
     assert (fact.witness, fact.runs[0].scenario.epochs) == (["never delivered: 10, 11"], 6)
-    assert coverage(Pipeline(cut_first), runs[0], runs[1].but(attempt=1)).found == {}
+    assert coverage(Pipeline(cut_first), runs[0], changed(runs[1], attempt=1)).found == {}
 
 
 @pytest.mark.parametrize(
@@ -421,7 +434,7 @@ def test_ranks_that_each_draw_for_themselves_prove_no_coverage(draw, overlap):
 
     runs = run(epochs=2), run(2, epochs=2)
     result = coverage(Pipeline(drawn, size=40), *runs)
-    assert (result.found, result.verdict.checks["shard-overlap"][0]) == ({}, overlap)
+    assert (result.found, result.status("shard-overlap")) == ({}, overlap)
     assert "drawn at random" in result.why_unchecked("missing-samples")
     assert coverage(Pipeline(drawn, size=40), *runs, coverage="any").passed(*NAMES)
 
@@ -483,7 +496,7 @@ def test_a_stream_that_keeps_a_random_part_is_not_held_to_one_length():
         Pipeline(thinned, stream=True, size=400, noise=[FRESH_NOISE[0]._replace(used=False)]), run(), run(1, 2)
     )
     assert result.found == {}
-    assert "passed" not in [result.verdict.checks[name][0] for name in NAMES]
+    assert "passed" not in [result.status(name) for name in NAMES]
 
 
 def test_a_count_that_another_seed_changes_is_no_fault():

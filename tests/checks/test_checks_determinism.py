@@ -1,13 +1,12 @@
 """One seed, one output: across reruns, delays, start methods and process counts."""
 
 import pytest
-from simulator import Noise, Pipeline, by_rank, checked, dealt, judged, run, scenarios_of, trace
+from simulator import Noise, Pipeline, by_rank, changed, checked, dealt, judged, run, scenarios_of, trace
 
-from repro_loader.scenario.scenario import Delays
-from repro_loader.trace import events
-from repro_loader.trace.events import OutsideInput
+from repro_loader.history import events
+from repro_loader.history.events import OutsideInput
 
-JITTER = Delays("jitter")
+JITTER = ["jitter", 0]
 
 
 def varying(factor, reads=(), **others):
@@ -22,9 +21,11 @@ def determinism(pipeline, *scenarios, **options):
 def test_a_correct_pipeline_passes_everything():
     base = run(1, 2, epochs=2)
     changes = {"attempt": 1, "delays": JITTER, "start": "spawn", "workers": 0, "ranks": 2, "hash_seed": 2}
-    changes |= {"habit": "break", "experiment": "listings"}
+    changes |= {"habit": "break", "reverse_listings": True}
     pipeline = varying(lambda at: at.epoch, [OutsideInput("listing", "")])
-    result = determinism(pipeline, base, *(base.but(**{name: value}) for name, value in changes.items()), strict=True)
+    result = determinism(
+        pipeline, base, *(changed(base, **{name: value}) for name, value in changes.items()), strict=True
+    )
     assert result.passed("nondeterministic", "timing-dependent", "start-method-dependent")
     assert result.passed("worker-count-dependent", "world-size-dependent")
 
@@ -56,7 +57,9 @@ def test_a_factor_that_the_pipeline_ignores_is_not_checked():
 
 
 def test_reruns_that_differ_show_both_values():
-    result = determinism(varying(lambda at: at.attempt * at.epoch), run(1, 1, epochs=2), run(1, 1, epochs=2, attempt=1))
+    result = determinism(
+        varying(lambda at: (at.attempt or 0) * at.epoch), run(1, 1, epochs=2), run(1, 1, epochs=2, attempt=1)
+    )
     fact = result.only("nondeterministic", "no entropy, clock or pid was read")
     assert fact.witness == ["rank 0, epoch 1, batch 0 (worker 0), field 'x'", "  first run:  0 0", "  second run: 1 1"]
     assert result.shown_by == set(scenarios_of(fact))
@@ -80,10 +83,10 @@ def test_the_likeliest_source_of_noise_is_named(reads, words, site):
 
 @pytest.mark.parametrize("crowd", [run(2), run(1, 2)], ids=str)
 def test_reruns_that_differ_only_in_a_crowd_are_a_race_unless_entropy_is_read(crowd):
-    runs = run(), crowd, crowd.but(attempt=1)
+    runs = run(), crowd, changed(crowd, attempt=1)
 
     def in_a_crowd(at):
-        return at.attempt * (at.ranks + at.workers > 1)
+        return (at.attempt or 0) * (at.ranks + at.workers > 1)
 
     race = determinism(varying(in_a_crowd, [OutsideInput("the clock", "")]), *runs)
     race.only("timing-dependent", "only while several workers or ranks run")
@@ -98,7 +101,7 @@ def test_a_loader_with_several_workers_of_its_own_can_race():
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_noise_seen_in_a_crowd_is_traced_to_one_reader(workers):
-    pipeline = varying(lambda at: at.attempt * (at.workers >= workers))
+    pipeline = varying(lambda at: (at.attempt or 0) * (at.workers >= workers))
     result = determinism(pipeline, run(), run(1, 1), run(1, 2), run(1, 2, attempt=1))
     assert result.only("nondeterministic").runs[0].scenario == run(1, workers)
 
@@ -108,7 +111,7 @@ def test_noise_seen_in_a_crowd_is_traced_to_one_reader(workers):
     [
         ({"delays": JITTER}, "timing-dependent", "error", "only the timing", "", "with delays"),
         ({"hash_seed": 2}, "nondeterministic", "error", "hash seed", "Sort a set", "PYTHONHASHSEED=2"),
-        ({"experiment": "listings"}, "nondeterministic", "warning", "directory order", "sorted()", "reversed"),
+        ({"reverse_listings": True}, "nondeterministic", "warning", "directory order", "sorted()", "reversed"),
         ({"start": "spawn"}, "start-method-dependent", "error", "between fork and spawn", "", "spawn"),
     ],
 )
@@ -124,8 +127,8 @@ def test_a_factor_is_blamed_only_if_the_run_without_it_repeats(change, name, sev
 
 
 def test_another_experiment_is_not_taken_for_directory_order():
-    pipeline = varying(lambda at: at.experiment, [OutsideInput("the clock", "")])
-    assert determinism(pipeline, run(), run(experiment="sources")).found == {}
+    pipeline = varying(lambda at: at.watch_inputs, [OutsideInput("the clock", "")])
+    assert determinism(pipeline, run(), run(watch_inputs=True)).found == {}
 
 
 def test_out_of_order_loading_only_warns_and_is_not_blamed_on_the_hash_seed():
@@ -133,7 +136,7 @@ def test_out_of_order_loading_only_warns_and_is_not_blamed_on_the_hash_seed():
     result = determinism(pipeline, run(1, 2), run(1, 2, delays=JITTER), run(1, 2, hash_seed=2))
     assert "in_order" in result.only("timing-dependent", severity="warning").fix
     for alone in (run(1, 1), run(2)):
-        determinism(pipeline, alone, alone.but(hash_seed=2)).only("nondeterministic", "hash seed")
+        determinism(pipeline, alone, changed(alone, hash_seed=2)).only("nondeterministic", "hash seed")
 
 
 @pytest.mark.parametrize(("habit", "words"), [("break", "an early break"), ("stray-next", "a stray next()")])
@@ -202,7 +205,7 @@ def test_arithmetic_on_a_real_device_is_not_compared_with_a_simulated_one(action
 
 def test_a_race_is_not_blamed_on_the_hash_seed_or_a_habit():
     pipeline, base = varying(lambda at: (at.delays, at.hash_seed, at.habit)), run(1, 2, epochs=2)
-    others = base.but(delays=JITTER), base.but(hash_seed=2), base.but(habit="break")
+    others = changed(base, delays=JITTER), changed(base, hash_seed=2), changed(base, habit="break")
     determinism(pipeline, base, *others, strict=True).only("timing-dependent")
 
 

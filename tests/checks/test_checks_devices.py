@@ -3,7 +3,7 @@
 import pytest
 from simulator import Pipeline, checked, judged, run, trace
 
-from repro_loader.trace.events import Devices, DeviceUse, Failure, NoSuchDevice, PinnedBatch
+from repro_loader.history.events import Devices, DeviceUse, Failure, NoSuchDevice, PinnedBatch
 
 NAMES = ("wrong-pin-device", "not-pinned", "cuda-in-worker")
 
@@ -65,7 +65,7 @@ def test_what_was_not_used_is_not_checked():
 
 def test_without_a_run_on_devices_nothing_is_checked():
     assert judged("devices", trace()).why_unchecked(*NAMES) == "no run with devices ended"
-    failed = trace([Devices(True), Failure("build", "E")], run(experiment="devices"))
+    failed = trace([Devices(True), Failure("build", "E")], run(give_devices=True))
     assert judged("devices", trace(), failed).why_unchecked(*NAMES) == "the pipeline did not run with devices: E"
 
 

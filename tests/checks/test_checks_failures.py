@@ -1,14 +1,13 @@
 """Crashes, hangs, pickling, and the scenarios that merely do not apply."""
 
 import pytest
-from simulator import Outcome, Pipeline, checked, judged, run, trace
+from simulator import Outcome, Pipeline, changed, checked, judged, run, trace
 
-from repro_loader.checks import failures
 from repro_loader.checks.evidence import Evidence
-from repro_loader.scenario.options import Options
-from repro_loader.scenario.scenario import Delays
-from repro_loader.trace import events
-from repro_loader.trace.events import Built, Failure, Hang
+from repro_loader.checks.failures import crashes as failures
+from repro_loader.history import events
+from repro_loader.history.events import Built, Failure, Hang
+from repro_loader.settings.options import Options
 
 GOOD = Pipeline().run(run())
 RESUMED = run(resume=((0, 1),))
@@ -80,9 +79,9 @@ def test_a_crash_in_a_rerun_alone_is_still_a_crash():
 
 
 def test_an_experiment_is_not_blamed_for_a_crash_but_the_scout_is():
-    result = judged("failures", GOOD, trace([Failure("build", "E", kind="skip")], run(experiment="nudge")))
+    result = judged("failures", GOOD, trace([Failure("build", "E", kind="skip")], run(reseed=["*", "epoch"])))
     assert (result.found, result.notes) == ({}, "")
-    judged("failures", trace([Failure("build", "E")], run(experiment="scout"))).only("crash")
+    judged("failures", trace([Failure("build", "E")], run(scout=True))).only("crash")
 
 
 SIMULATED, USE = events.Devices(True), events.DeviceUse("pins memory", 0)
@@ -96,7 +95,7 @@ TIMED_OUT = Failure("iterate", "DataLoader timed out")
         (run(1, 1, start="spawn"), [Failure("build", "full", kind="no-memory")], "1 worker under spawn: full"),
         (run(2), [Failure("build", "prefetch_factor", kind="needs-workers")], "prefetch_factor"),
         (run(2), [Failure("build", "E", kind="needs-cuda")], "it needs CUDA (E)"),
-        (run(delays=Delays("jitter")), [TIMED_OUT], "outlasted the loader's own timeout"),
+        (run(delays=["jitter", 0]), [TIMED_OUT], "outlasted the loader's own timeout"),
         (run(1, 1), [TIMED_OUT], None),
         (RESUMED, [Failure("save", "NotImplementedError")], "Not resumed: its state_dict is not usable"),
         (RESUMED, [Failure("save", "AttributeError")], "its state_dict is not usable"),
@@ -109,7 +108,7 @@ TIMED_OUT = Failure("iterate", "DataLoader timed out")
         (run(2), [Failure("build", "odd", kind="refusal")] * 2, "2 ranks and 0 workers: odd"),
         (run(2), [Failure("build", "only one rank objects", kind="refusal")], None),
         (run(seed=1), [Failure("build", "these counts pass elsewhere", kind="refusal")], None),
-        (RESUMED.but(resume_on=(1, 0)), [Failure("restore", "moved", kind="refusal")], "Not resumed: moved"),
+        (changed(RESUMED, resume_on=(1, 0)), [Failure("restore", "moved", kind="refusal")], "Not resumed: moved"),
     ],
 )
 def test_a_scenario_that_does_not_apply_is_a_note_and_any_other_failure_a_crash(scenario, happened, note):
@@ -122,14 +121,14 @@ def test_a_scenario_that_does_not_apply_is_a_note_and_any_other_failure_a_crash(
 
 @pytest.mark.parametrize(("without_devices", "found"), [([], {}), ([Failure("build", "no GPU")], {"crash": "error"})])
 def test_a_run_without_devices_says_whose_an_error_is(without_devices, found):
-    twin = run(2, experiment="no-devices")
+    twin = run(2, hide_devices=True)
     other = trace(without_devices, twin) if without_devices else Pipeline().run(twin)
     assert judged("failures", GOOD, trace([SIMULATED, USE, Failure("build", "no GPU")], run(2)), other).found == found
 
 
-@pytest.mark.parametrize("experiment", [None, "devices"])
-def test_what_real_devices_would_refuse_too_is_a_crash(experiment):
-    refused = trace([SIMULATED, USE, Failure("iterate", "no CUDA", kind="against-cuda")], run(2, experiment=experiment))
+@pytest.mark.parametrize("given", [None, True])
+def test_what_real_devices_would_refuse_too_is_a_crash(given):
+    refused = trace([SIMULATED, USE, Failure("iterate", "no CUDA", kind="against-cuda")], run(2, give_devices=given))
     judged("failures", GOOD, refused).only("crash", "no CUDA")
 
 
@@ -196,20 +195,20 @@ def test_a_crash_under_either_seeding_is_an_error_beside_any_number_that_seeding
 
 
 def test_a_hang_that_the_harness_may_have_caused_is_neither_a_finding_nor_a_pass():
-    in_experiment = trace([Hang({})], run(experiment="pickle"))
-    assert "the pickle experiment" in judged("failures", GOOD, in_experiment).why_unchecked("hang")
+    in_experiment = trace([Hang({})], run(try_pickling=True))
+    assert "an experiment" in judged("failures", GOOD, in_experiment).why_unchecked("hang")
     left_waiting = trace([Built("loop"), events.EpochStart(0), events.EpochEnd(0, truncated=True), Hang({})], run(2))
     assert "cutting the loop short" in judged("failures", GOOD, left_waiting).why_unchecked("hang")
 
 
 def test_a_discovered_loader_need_not_be_picklable():
-    trial = trace([events.PickleTrial("dataset.transform", "E")], run(1, 1, experiment="pickle"))
+    trial = trace([events.PickleTrial("dataset.transform", "E")], run(1, 1, try_pickling=True))
     evidence = Evidence(Options(), [GOOD, trial], discovered=True)
     Outcome(failures.judge(evidence)).only("unpicklable", severity="warning")
 
 
 def test_a_probe_that_fails_leaves_its_check_open():
-    broken = trace([events.PickleTrial(), events.ProbeFailed("pickling", "KeyError")], run(1, 1, experiment="pickle"))
+    broken = trace([events.PickleTrial(), events.ProbeFailed("pickling", "KeyError")], run(1, 1, try_pickling=True))
     assert "probe of repro-loader failed: KeyError" in judged("failures", GOOD, broken).why_unchecked("unpicklable")
 
 

@@ -2,7 +2,7 @@
 
 from simulator import Pipeline, checked, run
 
-from repro_loader.trace import events
+from repro_loader.history import events
 
 NAME = "broken-invariant"
 
@@ -27,4 +27,4 @@ def test_it_passes_only_where_it_was_called():
 
 
 def test_it_is_not_held_against_a_run_in_which_one_generator_was_reseeded():
-    assert not judged_with(breaks, run(experiment="nudge")).found
+    assert not judged_with(breaks, run(reseed=["*", "epoch"])).found

@@ -3,7 +3,7 @@
 import pytest
 from simulator import judged, run, trace
 
-from repro_loader.trace import events
+from repro_loader.history import events
 
 MS = 10**6
 
@@ -54,7 +54,7 @@ def test_two_holders_at_once_are_an_overlap():
 
 
 def test_an_overlap_in_an_experiment_does_not_count():
-    assert sections(visit(0, MS), visit(1, MS), experiment="reread").found == {}
+    assert sections(visit(0, MS), visit(1, MS), read_twice=True).found == {}
 
 
 @pytest.mark.parametrize(

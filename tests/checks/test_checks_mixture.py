@@ -6,7 +6,7 @@ import pytest
 from simulator import Pipeline, checked, judged, run, trace
 
 from repro_loader.errors import UsageError
-from repro_loader.trace import events
+from repro_loader.history import events
 
 NAME = "skewed-mixture"
 SHARES = {"web": 0.75, "code": 0.25}

@@ -3,8 +3,8 @@
 import pytest
 from simulator import Noise, Pipeline, checked, judged, run, trace
 
-from repro_loader.scenario.scenario import LATER_TWINS
-from repro_loader.trace import events
+from repro_loader.history import events
+from repro_loader.settings.perturbations import LATER_TWINS
 
 NAME = "unpaired-augmentation"
 PYTHON, TORCH = ("global random", 1), ("global torch", 2)
@@ -16,7 +16,7 @@ def move(kind, generator, before, after):
 
 def closeup(*moves):
     samples = [events.Moves(5, list(moves)), events.Moves(6, [])]
-    return judged("quality", trace(samples, run(experiment="closeup")), strict=True)
+    return judged("quality", trace(samples, run(follow_samples=True)), strict=True)
 
 
 SEED, SEED_AGAIN = move("seed", PYTHON, "a", "s"), move("seed", PYTHON, "s", "s")
@@ -63,7 +63,7 @@ class WithTwins(Pipeline):
 @pytest.mark.parametrize("field", ["x", "mask"])
 def test_twin_generators_warn_only_where_both_change_one_field(field):
     noise = Noise(lambda at, value: (at.seed, at.epoch, at.step))
-    pipeline = WithTwins(noise=(noise,), fields=lambda at, value: {"id": value, field: at.is_nudged(LATER_TWINS)})
+    pipeline = WithTwins(noise=(noise,), fields=lambda at, value: {"id": value, field: at.is_reseeded(LATER_TWINS)})
     result = checked("randomness", pipeline, run(), strict=True)
     if field == "mask":
         assert result.passed("duplicate-randomness")

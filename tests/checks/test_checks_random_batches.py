@@ -2,7 +2,7 @@
 
 from simulator import Noise, Pipeline, checked, run, whole
 
-from repro_loader.trace import events
+from repro_loader.history import events
 
 NAME = "shard-overlap"
 

@@ -3,11 +3,11 @@
 import pytest
 from simulator import Noise, Pipeline, checked, dealt, judged, run, scenarios_of, shuffled, trace
 
-from repro_loader.checks import draws
-from repro_loader.checks.effects import effect_of
 from repro_loader.checks.evidence import Evidence
-from repro_loader.scenario.options import Options
-from repro_loader.trace import events
+from repro_loader.checks.randomness import draws
+from repro_loader.checks.randomness.effects import effect_of
+from repro_loader.history import events
+from repro_loader.settings.options import Options
 
 NAMES = ("duplicate-randomness", "repeated-epoch", "seed-ignored", "global-rng-clobbered")
 OWN = Noise(lambda at, value: (at.seed, at.epoch, at.rank, at.worker, at.step))
@@ -50,7 +50,9 @@ def test_the_seed_that_torch_draws_for_each_pass_is_not_the_pipelines_randomness
 
 
 def test_reseeding_the_trainers_generator_fails():
-    fact = judged("randomness", trace([events.Reseed("numpy", "data.py:3")])).only("global-rng-clobbered", "of numpy")
+    fact = judged("randomness", trace([events.GlobalReseeded("numpy", "data.py:3")])).only(
+        "global-rng-clobbered", "of numpy"
+    )
     assert (fact.site, fact.witness[0].partition(":")[0]) == ("data.py:3", "rank 0, epoch 0")
 
 
@@ -337,13 +339,11 @@ def test_new_values_may_be_other_samples_in_a_prefix_or_beside_another_generator
     assert effect(before, after, others=others, max_batches=3 if whole else 2) == kind
 
 
-@pytest.mark.parametrize(
-    ("noise", "size", "experiment"), [(OWN, 2, "late-nudge"), (OWN, 1, "nudge"), (BY_INDEX, 2, "nudge")]
-)
-def test_a_generator_that_goes_on_drawing_is_nudged_only_after_its_first_draw(noise, size, experiment):
+@pytest.mark.parametrize(("noise", "size", "when"), [(OWN, 2, "drawn"), (OWN, 1, "epoch"), (BY_INDEX, 2, "epoch")])
+def test_a_generator_that_goes_on_drawing_is_reseeded_only_after_its_first_draw(noise, size, when):
     evidence = Evidence(Options(), [noisy(noise, size=size).run(run())])
     effect_of(evidence, evidence.plain[0], noise.name)
-    assert evidence.wanted == [run(experiment=experiment, generator=noise.name)]
+    assert evidence.wanted == [run(reseed=[noise.name, when])]
 
 
 def test_new_content_proves_nothing_where_a_plain_rerun_differs_too():

@@ -3,7 +3,7 @@
 import pytest
 from simulator import Pipeline, checked, run
 
-from repro_loader.trace import events
+from repro_loader.history import events
 
 NAME = "replica-mismatch"
 

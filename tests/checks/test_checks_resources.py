@@ -3,7 +3,7 @@
 import pytest
 from simulator import Pipeline, checked, judged, run
 
-from repro_loader.trace import events
+from repro_loader.history import events
 
 MB = 2**20
 
@@ -16,7 +16,7 @@ def counting(count, moment="epoch", kind="loader", **scenario):
         return [events.Census(moment, {"threads": {"idler": 99, "pump": count(each)}}) for each in passes]
 
     pipeline = Pipeline(extra=censuses, built={"kind": kind}, size=6)
-    return checked("resources", pipeline, run(**{"experiment": "leaks", "epochs": 4, **scenario}))
+    return checked("resources", pipeline, run(**{"count_resources": False, "epochs": 4, **scenario}))
 
 
 def holding(size, *scenarios, **options):

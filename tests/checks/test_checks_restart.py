@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 import pytest
 from simulator import Outcome, Pipeline, run, trace
 
-from repro_loader.checks import restart
 from repro_loader.checks.evidence import Evidence
-from repro_loader.scenario.options import Options
-from repro_loader.trace import events
+from repro_loader.checks.resume import restarts as restart
+from repro_loader.history import events
+from repro_loader.settings.options import Options
 
 NAME = "resume-mismatch"
-UNBROKEN = run(experiment="restart")
+UNBROKEN = run(watch_checkpoints=True)
 
 
 @dataclass
@@ -24,9 +24,9 @@ class Script:
     noise: tuple = ("", "")  # what augments the restarted run, before and after the stop
 
     def run(self, scenario):
-        if not scenario.resume:
+        if not scenario.resume_points:
             return trace(self._leg(0, range(12), ""), scenario)
-        before = self._leg(0, range(scenario.resume[0].batch), self.noise[0])
+        before = self._leg(0, range(scenario.resume_points[0].batch), self.noise[0])
         after = [self.after] if isinstance(self.after, events.Failure) else self._leg(1, self.after, self.noise[1])
         return trace([*before, events.Restarted(), *map(events.Loaded, self.loads), *after], scenario)
 

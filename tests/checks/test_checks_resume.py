@@ -3,8 +3,8 @@
 import pytest
 from simulator import Noise, Pipeline, checked, dealt, run, scenarios_of, shuffled
 
-from repro_loader.scenario.scenario import BETWEEN_EPOCHS, Position
-from repro_loader.trace import events
+from repro_loader.history import events
+from repro_loader.settings.perturbations import BETWEEN_EPOCHS, Position
 
 NAME = "resume-mismatch"
 ALL = list(range(12))
@@ -135,10 +135,10 @@ def test_the_fix_fits_what_went_wrong(order, scenario, words):
 @pytest.mark.parametrize(("resumes", "words"), [(1, "position within the epoch"), (2, "go on counting")])
 def test_a_second_resume_is_blamed_only_if_no_single_one_fails(resumes, words):
     def share(at, values):
-        return ALL[:4] + ALL[2:] if len(at.resume) >= resumes else values
+        return ALL[:4] + ALL[2:] if len(at.resume or ()) >= resumes else values
 
     fact = resumed(Pipeline(share, built={"state": "own"}), (Position(0, 1), Position(0, 2))).only(NAME)
-    assert (len(fact.runs[0].scenario.resume), words in fact.fix) == (resumes, True)
+    assert (len(fact.runs[0].scenario.resume_points), words in fact.fix) == (resumes, True)
 
 
 def test_a_loader_that_restores_its_own_epoch_is_not_blamed_for_being_told_one():

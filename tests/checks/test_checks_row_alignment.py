@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from simulator import judged, run, shuffled, trace
 
-from repro_loader.probes.values import cells_of_batch, cells_of_sample
+from repro_loader.recording.loading.cells import cells_of_batch, cells_of_sample
 
 NAME = "misaligned-batch"
 
@@ -35,7 +35,7 @@ def collated(collate, batches=8, size=6, make=sample):
     for number in range(batches):
         own = samples[number * size : (number + 1) * size]
         happened += [*map(cells_of_sample, own), cells_of_batch(collate(own), number)]
-    return judged("quality", trace(happened, run(experiment="closeup")))
+    return judged("quality", trace(happened, run(follow_samples=True)))
 
 
 @pytest.mark.parametrize(

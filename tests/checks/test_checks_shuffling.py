@@ -3,7 +3,7 @@
 import pytest
 from simulator import Pipeline, checked, dealt, judged, run, shuffled, whole
 
-from repro_loader.trace import events
+from repro_loader.history import events
 
 NAME = "weak-shuffle"
 
@@ -132,4 +132,4 @@ def test_the_name_of_a_shard_is_no_label():
 def test_a_length_that_batches_are_bucketed_by_is_no_label():
     pipeline = ordered_by(in_blocks(16), fields=labelled(16))
     pipeline.extra = lambda at: [events.Read(n, [], {}, set(), {"label": str(n)}, {}, [], 10 + n) for n in range(3)]
-    assert quality(pipeline, run(epochs=2), run(experiment="closeup")).passed(NAME)
+    assert quality(pipeline, run(epochs=2), run(follow_samples=True)).passed(NAME)

@@ -4,8 +4,8 @@ import pytest
 from simulator import Pipeline, checked, judged, run
 
 from repro_loader.errors import UsageError
-from repro_loader.trace import events
-from repro_loader.trace.rows import Rows
+from repro_loader.history import events
+from repro_loader.history.values.rows import Rows
 
 NAME = "missing-samples"
 
@@ -13,7 +13,7 @@ NAME = "missing-samples"
 def against(ids, scenario=None, **others):
     samples = [{"id": str(each)} for each in ids]
     pipeline = Pipeline(
-        extra=lambda at: [events.Source(Rows.of(samples, samples), None)] * bool(at.experiment), **others
+        extra=lambda at: [events.Source(Rows.of(samples, samples), None)] * bool(at.read_source), **others
     )
     return checked("coverage", pipeline, scenario or run(), source=ids)
 

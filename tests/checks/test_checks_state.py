@@ -3,7 +3,7 @@
 import pytest
 from simulator import Pipeline, checked, judged, run, trace
 
-from repro_loader.trace import events
+from repro_loader.history import events
 
 
 def test_a_pipeline_that_changes_nothing_passes():
@@ -19,7 +19,7 @@ def test_with_nothing_to_look_at_nothing_is_checked():
 
 @pytest.mark.parametrize(("field", "heading"), [("x", "field 'x'"), ("", "one sample")])
 def test_a_read_that_changes_the_data_shows_both_values(field, heading):
-    reread = trace([events.Reread("dataset.rows[0]", field, "1", "2")], run(experiment="reread"))
+    reread = trace([events.Reread("dataset.rows[0]", field, "1", "2")], run(read_twice=True))
     fact = judged("state", reread).only("mutated-source", "Loading changes dataset.rows[0]")
     assert fact.witness == [f"{heading}, read twice with the same randomness", "  first:  1", "  second: 2"]
 
@@ -45,7 +45,7 @@ def test_an_inherited_handle_matters_only_between_several_forked_workers():
 
 
 def test_changes_that_pile_up_show_what_is_stored():
-    reread = trace([events.Reread("dataset.rows[0]", first="1", second="2", of_store=True)], run(experiment="reread"))
+    reread = trace([events.Reread("dataset.rows[0]", first="1", second="2", of_store=True)], run(read_twice=True))
     assert judged("state", reread).only("mutated-source", "pile up").witness[1:] == ["  at first: 1", "  later:    2"]
 
 

@@ -3,7 +3,7 @@
 import pytest
 from simulator import Pipeline, by_rank, checked, judged, run, trace
 
-from repro_loader.trace import events
+from repro_loader.history import events
 
 LOPSIDED = Pipeline(by_rank(range(8), range(8, 12)))
 

@@ -3,7 +3,7 @@
 import pytest
 from simulator import judged, run, trace
 
-from repro_loader.trace import events
+from repro_loader.history import events
 
 NAME = "substituted-sample"
 DAMAGED = events.Swallowed("OSError", "io.py:3", "data.py:9", "damaged")
@@ -16,7 +16,7 @@ def read(index, image=None, errors=(), ends_on=None, blank=False):
 
 def closeup(failed, clean=read, every=4):
     reads = [failed(index) if index % every == every - 1 else clean(index) for index in range(40)]
-    return judged("quality", trace(reads, run(experiment="closeup")), strict=True)
+    return judged("quality", trace(reads, run(follow_samples=True)), strict=True)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ import pytest
 from simulator import At, checked, compared, dealt, run, shuffled, trace
 
 from repro_loader.errors import UsageError
-from repro_loader.trace import events
-from repro_loader.trace.rows import Rows
-from repro_loader.trace.text import Text
+from repro_loader.history import events
+from repro_loader.history.values.rows import Rows
+from repro_loader.history.values.text import Text
+from repro_loader.settings.perturbations import ReadSource
 
 OVERLAP, MISSING = NAMES = ("shard-overlap", "missing-samples")
 WIDTH, BATCH = 32, 2
@@ -37,7 +38,7 @@ class Packer:
     draws: bool = False  # whether it is a script that draws from a generator at each step
 
     def run(self, scenario, replicas=1):
-        if scenario.experiment == "source":
+        if scenario.has(ReadSource):
             return trace([events.Source(Rows(len(self.source), {}), Text.of(map(np.array, self.source)))], scenario)
         happened = []
         for rank, epoch in itertools.product(range(scenario.ranks), range(scenario.epochs)):

@@ -4,11 +4,11 @@ import pytest
 from simulator import Outcome, Pipeline, checked, judged, run, trace
 
 from repro_loader.checks import judging, registry
-from repro_loader.checks.check import Check, Circumstance, Fact, FindingType, Passed, Unchecked
-from repro_loader.checks.determinism import TEXTBOOK
+from repro_loader.checks.determinism.reruns import TEXTBOOK
 from repro_loader.checks.evidence import NEEDS_SEEDING, Evidence, NoTrace
-from repro_loader.scenario.options import Options
-from repro_loader.trace import events
+from repro_loader.checks.outcomes import Blind, Check, Circumstance, FindingType, Held, Violated
+from repro_loader.history import events
+from repro_loader.settings.options import Options
 from repro_loader.wording import listed
 
 
@@ -17,7 +17,7 @@ def decided(*statements, **options):
 
 
 def fact(name, circumstance=None, workers=0, **scenario):
-    return Fact(name, "", [trace([events.Loader(workers=workers)], run(**scenario))], circumstance=circumstance)
+    return Violated(name, "", [trace([events.Loader(workers=workers)], run(**scenario))], circumstance=circumstance)
 
 
 def test_one_cause_gives_one_finding_from_its_smallest_run():
@@ -30,7 +30,7 @@ def test_one_cause_gives_one_finding_from_its_smallest_run():
 
 def test_a_run_that_was_only_compared_does_not_show_the_finding():
     faulty, reference, another = (trace([], run(ranks)) for ranks in (2, 1, 3))
-    assert decided(Fact("leak", "", [faulty, reference], also=[another])).shown_by == {run(2), run(3)}
+    assert decided(Violated("leak", "", [faulty, reference], also=[another])).shown_by == {run(2), run(3)}
 
 
 def test_the_gravest_fact_speaks_for_a_finding_and_errors_come_first():
@@ -86,7 +86,7 @@ def test_the_textbook_recipe_is_one_note_unless_strict():
 
 
 def test_a_check_that_could_not_look_everywhere_has_not_passed():
-    result = decided(Unchecked("leak", "why"), Passed("leak"), Passed("hang"))
+    result = decided(Blind("leak", "why"), Held("leak"), Held("hang"))
     assert (result.why_unchecked("leak"), result.why_unchecked("crash")) == ("why", "no scenario ran to its end")
     assert result.passed("hang")
 
@@ -121,7 +121,7 @@ def test_a_run_is_asked_for_once_whatever_its_length_and_a_failed_one_not_again(
 
 
 def test_the_baseline_is_the_smallest_plain_run_with_the_same_seed():
-    scenarios = run(3, seed=1), run(2, seed=1), run(), run(seed=1, experiment="scout"), run(seed=1, resume=((0, 1),))
+    scenarios = run(3, seed=1), run(2, seed=1), run(), run(seed=1, scout=True), run(seed=1, resume=((0, 1),))
     traces = [trace([], each) for each in scenarios]
     assert Evidence(Options(seed=1), traces).baseline is traces[1]
 
@@ -129,14 +129,14 @@ def test_the_baseline_is_the_smallest_plain_run_with_the_same_seed():
 @pytest.mark.parametrize(
     ("required", "statements", "unmet"),
     [
-        ("leak", [Passed("leak")], []),
-        ("leak", [Unchecked("leak", "why")], ["leak"]),
+        ("leak", [Held("leak")], []),
+        ("leak", [Blind("leak", "why")], ["leak"]),
         ("seed-ignored", [fact("seed-ignored")], ["seed-ignored"]),
-        ("resources", [Passed("leak")], []),
-        ("resources", [Passed("memory-per-worker")], ["leak"]),
-        ("resources", [Passed("leak"), fact("memory-per-worker")], ["memory-per-worker"]),
-        ("quality", [Passed("weak-shuffle")], []),
-        ("quality", [Passed("weak-shuffle"), fact("substituted-sample")], ["substituted-sample"]),
+        ("resources", [Held("leak")], []),
+        ("resources", [Held("memory-per-worker")], ["leak"]),
+        ("resources", [Held("leak"), fact("memory-per-worker")], ["memory-per-worker"]),
+        ("quality", [Held("weak-shuffle")], []),
+        ("quality", [Held("weak-shuffle"), fact("substituted-sample")], ["substituted-sample"]),
         ("quality", [], ["unpaired-augmentation", "misaligned-batch", "weak-shuffle", "substituted-sample"]),
     ],
 )
@@ -187,6 +187,6 @@ def test_a_check_may_extend_only_a_finding_of_its_family():
 
 
 def test_a_check_may_speak_only_of_its_own_findings():
-    stray = Check("state", (finding("a"),), judge=lambda evidence: iter([Passed("b")]))
+    stray = Check("state", (finding("a"),), judge=lambda evidence: iter([Held("b")]))
     with pytest.raises(ValueError, match="speaks of b"):
         judging.judge(Evidence(Options()), [stray])

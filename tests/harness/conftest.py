@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from repro_loader.engine import sandboxes
+from repro_loader.launch.host import sandboxes
 from repro_loader.sandbox.real_folders import sharing_folders
 
 

@@ -4,8 +4,8 @@ import cloudpickle
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
 
-from repro_loader.investigation.checking import investigate
-from repro_loader.scenario.options import Options
+from repro_loader.search.checking import investigate
+from repro_loader.settings.options import Options
 
 
 class Rows(Dataset):

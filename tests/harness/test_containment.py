@@ -18,9 +18,9 @@ import torch.distributed as dist
 from harness_parts import Rows, found, judge, sharded
 
 from repro_loader import Scenario, record
-from repro_loader.investigation.checking import investigate
+from repro_loader.search.checking import investigate
 from repro_loader.sandbox.model import Way
-from repro_loader.scenario.options import Options
+from repro_loader.settings.options import Options
 
 HERE = Path(__file__).parent
 PLACES = ["import", "build", "fetch", "collate", "exit"]

@@ -11,8 +11,10 @@ from harness_parts import Rows, check_named, found, judge, sharded
 from torch.utils.data import DataLoader
 
 from repro_loader import UsageError, check
-from repro_loader.engine import memory, runner
-from repro_loader.investigation import extents, planning
+from repro_loader.launch.processes import memory
+from repro_loader.launch.host import runner
+from repro_loader.search import extents
+from repro_loader.search import planning
 
 
 @pytest.fixture

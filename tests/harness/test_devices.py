@@ -7,7 +7,7 @@ import torch
 from harness_parts import Rows, check_named, found, judge, sharded
 
 from repro_loader import assert_pinned
-from repro_loader.trace.events import Devices, DeviceUse, PinnedBatch
+from repro_loader.history.events import Devices, DeviceUse, PinnedBatch
 
 GPUS = torch.cuda.device_count()
 

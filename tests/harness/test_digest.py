@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from repro_loader import UsageError
-from repro_loader.trace.digest import describe
-from repro_loader.trace.fields import Scope
+from repro_loader.history.values.digest import describe
+from repro_loader.history.values.fields import Scope
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 Pair = collections.namedtuple("Pair", "left right")

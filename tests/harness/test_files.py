@@ -17,7 +17,7 @@ from script_parts import HEAD, check_script
 from repro_loader import Scenario, check, record
 from repro_loader.cli import display
 from repro_loader.sandbox.model import LARGEST_COPY, Way
-from repro_loader.trace.events import Sandboxed
+from repro_loader.history.events import Sandboxed
 
 pytestmark = pytest.mark.slow
 

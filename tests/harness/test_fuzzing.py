@@ -15,8 +15,8 @@ from torch.utils.data import Sampler
 
 from repro_loader import Scenario, UsageError, reference, strategies
 from repro_loader.api import check, fuzz
-from repro_loader.engine.signatures import describe_parameters
-from repro_loader.investigation.replaying import replay
+from repro_loader.launch.targets.signatures import describe_parameters
+from repro_loader.search.replaying import replay
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from harness_parts import Rows, check_named, found, judge, sharded
 from torch.utils.data import DataLoader, DistributedSampler
 
 from repro_loader import UsageError, check
-from repro_loader.investigation.replaying import replay
+from repro_loader.search.replaying import replay
 
 NAMES = [f"scan{number}.png" for number in range(48)]
 

@@ -4,9 +4,10 @@ import sys
 import pytest
 
 from repro_loader import UsageError
-from repro_loader.scenario.options import Options
-from repro_loader.scenario.scenario import Delays, Position, Scenario
-from repro_loader.scenario.token import Replay
+from repro_loader.settings.options import Options
+from repro_loader.settings.perturbations import Delays, Position
+from repro_loader.settings.scenario import Scenario
+from repro_loader.settings.token import Replay
 
 
 @pytest.mark.parametrize("ranks", ["1,2", " 1, 2, ", "1 2", [1, 2], ("1", "2"), range(1, 3), ["1,2", "2"]])
@@ -70,7 +71,7 @@ def test_a_damaged_token_is_a_clear_error(damage):
 def test_the_marker_needs_no_library_and_the_host_no_torch():
     code = (
         "import pickle, sys, repro_loader\n"
-        "with pickle.loads(pickle.dumps(repro_loader.section('a'))): assert 'repro_loader.engine' not in sys.modules\n"
+        "with pickle.loads(pickle.dumps(repro_loader.section('a'))): assert 'repro_loader.launch' not in sys.modules\n"
         "assert 'numpy' not in sys.modules\n"
         "import repro_loader.cli; print(sorted({'torch'} & set(sys.modules)))"
     )

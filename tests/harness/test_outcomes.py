@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from repro_loader import CheckFailed, UsageError, assert_disjoint, assert_sharded, check
 from repro_loader.cli import main
-from repro_loader.probes import hooks
+from repro_loader.recording import hooks
 
 SMALL = {"profile": "quick", "workers": 0, "delays": "off"}
 

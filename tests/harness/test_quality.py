@@ -16,10 +16,10 @@ from torch.utils.data import DataLoader, Subset
 
 from repro_loader import CheckFailed, UsageError, assert_deterministic, fuzz
 from repro_loader.checks.compare import batch_difference
-from repro_loader.investigation.checking import investigate
-from repro_loader.investigation.replaying import replay
-from repro_loader.scenario.options import Options
-from repro_loader.scenario.scenario import Scenario
+from repro_loader.search.checking import investigate
+from repro_loader.search.replaying import replay
+from repro_loader.settings.options import Options
+from repro_loader.settings.scenario import Scenario
 
 CLOSEUP = Scenario(epochs=1, experiment="closeup")
 

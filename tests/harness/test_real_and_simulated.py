@@ -11,7 +11,7 @@ from harness_parts import Rows, check_named, found, judge, sharded
 from torch.utils.data import DataLoader, TensorDataset
 
 from repro_loader import Scenario, check, record
-from repro_loader.trace.events import Devices
+from repro_loader.history.events import Devices
 
 GPUS = torch.cuda.device_count()
 

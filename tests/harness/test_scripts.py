@@ -7,8 +7,8 @@ import pytest
 from script_parts import check_script
 
 from repro_loader.cli import main
-from repro_loader.scenario.scenario import Scenario
-from repro_loader.scenario.token import Replay
+from repro_loader.settings.scenario import Scenario
+from repro_loader.settings.token import Replay
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 COVERAGE = ("shard-overlap", "missing-samples")

@@ -17,7 +17,7 @@ from harness_parts import Rows, Stream
 from torch.utils.data import DataLoader
 
 from repro_loader import HarnessError, Scenario, Trace, UsageError, check, record
-from repro_loader.scenario.token import Replay
+from repro_loader.settings.token import Replay
 from repro_loader.testing._snapshot_file import Snapshot
 
 
@@ -106,7 +106,7 @@ def test_a_cyclic_sample_is_digested_and_one_nested_too_deep_is_refused():
 
 def test_a_run_that_records_too_much_is_stopped():
     def flood(env):
-        from repro_loader.probes.context import here
+        from repro_loader.recording.context import here
 
         with open(here.folder / "events-0", "wb") as events:
             events.truncate(2**28 + 1)  # sparse, so that it costs no disk

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
 
 from repro_loader import UsageError, check
-from repro_loader.trace.cutting import cut_into_rows
-from repro_loader.trace.fields import WHOLE
+from repro_loader.history.values.cutting import cut_into_rows
+from repro_loader.history.values.fields import WHOLE
 
 
 @dataclasses.dataclass

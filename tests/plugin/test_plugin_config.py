@@ -1,7 +1,7 @@
 import pytest
 
 from repro_loader import UsageError
-from repro_loader.scenario.config import read_config, read_targets
+from repro_loader.settings.config import read_config, read_targets
 
 PIPELINES = """
 def good(env):

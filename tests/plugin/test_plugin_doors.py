@@ -17,7 +17,7 @@ def test_unused_plugin_imports_neither_torch_nor_numpy(pytester, run, flags):
 
         def test_light():
             assert not {{"torch", "numpy"}} & set(sys.modules)
-            assert ("repro_loader.engine" in sys.modules) == {bool(flags)}
+            assert ("repro_loader.launch" in sys.modules) == {bool(flags)}
         """
     )
     result = run(*flags)

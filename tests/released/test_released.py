@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from repro_loader import Scenario, check
-from repro_loader.investigation.replaying import replay
+from repro_loader.search.replaying import replay
 from repro_loader.testing._snapshot_file import Snapshot
 from repro_loader.testing._snapshots import Recording
 

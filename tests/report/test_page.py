@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import repro_loader
 from repro_loader import Report, Scenario, Trace
-from repro_loader.investigation.checking import investigate
-from repro_loader.scenario.options import Options
-from repro_loader.trace import events
-from repro_loader.trace.rows import INDEX, Rows, column_of
+from repro_loader.search.checking import investigate
+from repro_loader.settings.options import Options
+from repro_loader.history import events
+from repro_loader.history.values.rows import INDEX, Rows, column_of
 
 THREE_BUGS = Path(__file__).parents[2] / "examples" / "demo" / "three_bugs.py"
 HOSTILE = """</pre></title></svg>"'><script>document.title='run'</script><img src=x>{{7*7}}&amp;"""

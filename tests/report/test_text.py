@@ -14,13 +14,13 @@ from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.judging import judge
 from repro_loader.checks.registry import checks_of
 from repro_loader.cli.display import show_report
-from repro_loader.investigation.reporting import make_report
+from repro_loader.search.reporting import make_report
 from repro_loader.report.condensing import condense
-from repro_loader.report.text import finding_lines
-from repro_loader.scenario.options import Options
-from repro_loader.scenario.scenario import Delays
-from repro_loader.scenario.token import Replay
-from repro_loader.trace import events
+from repro_loader.report.finding import finding_lines
+from repro_loader.settings.options import Options
+from repro_loader.settings.perturbations import Delays
+from repro_loader.settings.token import Replay
+from repro_loader.history import events
 
 
 def trace(*happened, **scenario):

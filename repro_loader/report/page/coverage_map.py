@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from repro_loader.checks.coverage import Balance, Epoch, baseline_epoch
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.tokens import Tokens, unit_of
-from repro_loader.errors import UsageError
-from repro_loader.samples.alignment import covered, spans
-from repro_loader.samples.diff import Tally, distinct
-from repro_loader.trace.rows import concatenated
-from repro_loader.trace.trace import Trace
+from repro_loader.history.trace import Trace
+from repro_loader.history.values.rows import concatenated
+from repro_loader.ledger.alignment import covered, spans
+from repro_loader.ledger.diff import Tally, distinct
+from repro_loader.ledger.samples import Samples
+from repro_loader.ledger.tokens import Tokens
 from repro_loader.wording import listed
 
 _MOST_COLUMNS = 240
@@ -75,25 +74,26 @@ def coverage_of(evidence: Evidence, trace: Trace) -> CoverageMap | str:
     """Return the map of the epoch with the most repeats and gaps, or why there is none."""
     if not trace.epochs or not evidence.plain or not evidence.baseline.epochs:
         return "no run to compare with has ended" if trace.epochs else "no epoch began"
-    try:
-        tokens = unit_of(evidence).tokens
-    except UsageError:  # The source is that of another of the script's loaders.
-        return "its text is not that of the source"
-    if not tokens and not evidence.identity.reliable:
-        return evidence.identity.doubt
-    maps = []
+    if not evidence.baseline.has_batches:
+        return "nothing was delivered"
+    ledger, maps = evidence.ledger(), []
+    if not ledger.cutting and not ledger.identity.reliable:
+        return ledger.identity.doubt
     for number in range(min(len(trace.epochs), _EPOCHS)):
-        balance = Balance(baseline_epoch(evidence, number), Epoch(evidence.identity, trace, number))
-        found = _spans_of_tokens(tokens, trace, number) if tokens else _deliveries(balance)
-        if found and len(found.repeated):
-            maps.append(_draw(found, number))
-    return max(maps, key=lambda each: each.repeated + each.missing) if maps else "nothing was delivered"
+        got, due = ledger.entry(trace, number), ledger.due(number) or ledger.usual(number)
+        complete = bool(got and got.closed) and due.closed and trace.completed
+        if isinstance(got, Tokens) and isinstance(due, Tokens):
+            maps.append((_spans_of_tokens(got, due, complete), number))
+        elif isinstance(got, Samples) and isinstance(due, Samples):
+            maps.append((_deliveries(got, due, complete), number))
+    drawn = [_draw(found, number) for found, number in maps if len(found.repeated)]
+    return max(drawn, key=lambda each: each.repeated + each.missing) if drawn else "nothing was delivered"
 
 
-def _deliveries(balance: Balance) -> _Deliveries:
-    expected, observed = balance.expected, balance.observed
-    complete = expected.table.complete and observed.table.complete and observed.trace.completed
-    everything = concatenated([expected.names, observed.names, balance.lost] if complete else [observed.names])
+def _deliveries(observed: Samples, expected: Samples, complete: bool) -> _Deliveries:
+    everything = concatenated(
+        [expected.names, observed.names, expected.lost_by(observed)] if complete else [observed.names]
+    )
     names = distinct(everything)
     # Digests have no order of their own, so they take that of the baseline.
     order = (
@@ -109,28 +109,26 @@ def _deliveries(balance: Balance) -> _Deliveries:
 
     by_reader = {str(reader): column_of[np.searchsorted(names, observed.names[rows])] for reader, rows in readers}
     counts = np.bincount(np.concatenate([np.empty(0, np.int64), *by_reader.values()]), minlength=len(names))
-    due = Tally.of(expected.due).count_of(names[order]).clip(min=1)
+    due = Tally.of(expected.units).count_of(names[order]).clip(min=1)
     return _Deliveries(by_reader, counts > due, (counts < due) & complete, label, complete)
 
 
-def _spans_of_tokens(tokens: Tokens, trace: Trace, epoch: int) -> _Deliveries | None:
-    """The columns are the reference's tokens. Of an endless stream, each reader's part of the first pass is shown."""
-    if not (reading := tokens.reading(trace, epoch)):
-        return None
-    size, complete = len(tokens.reference), reading.complete and tokens.knows_all_the_text and trace.completed
-    reading = reading if reading.complete else reading.first(size // len(reading.by_reader))
-    alignment = tokens.align(reading)
+def _spans_of_tokens(got: Tokens, due: Tokens, complete: bool) -> _Deliveries:
+    """The columns are the tokens that are due. Of an endless stream, each reader's part of the first pass is shown."""
+    size = len(due)
+    got = got if got.closed else got.first([size // len(got.sizes)] * len(got.sizes))
+    alignment, k = got.aligned_with(due), got.cutting.k
     repeated, missing = np.zeros(size + 1, bool), np.zeros(size, bool)
-    for span in alignment.repeats(None if reading.complete else reading.borders):
-        repeated[alignment.places[span.start : span.end - tokens.k + 1]] = True
+    for span in alignment.repeats():
+        repeated[alignment.places[span.start : span.end - k + 1]] = True
     # Shorter gaps are the tokens at cuts, which no run holds.
-    for span in spans(alignment.unmatched, tokens.k) if complete and alignment.lost else ():
+    for span in spans(alignment.unmatched, k) if complete and alignment.lost else ():
         missing[span.start : span.end] = True
     by_reader = {
         str(reader): np.flatnonzero(alignment.text_at(places))
-        for reader, places in zip(reading.by_reader, np.split(alignment.places, reading.borders[1:-1]), strict=True)
+        for reader, places in zip(got.by_reader, np.split(alignment.places, got.borders[1:-1]), strict=True)
     }
-    return _Deliveries(by_reader, covered(repeated[:-1], tokens.k), missing, str, complete, "token")
+    return _Deliveries(by_reader, covered(repeated[:-1], k), missing, str, complete, "token")
 
 
 def _named(found: _Deliveries, flags: Any) -> str:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from repro_loader.trace.events import Devices, DeviceUse
-from repro_loader.trace.trace import Trace
+from repro_loader.history.events import Devices, DeviceUse
+from repro_loader.history.trace import Trace
 
 
 @dataclass

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from repro_loader.report.model import Finding
-from repro_loader.scenario.scenario import Scenario
-from repro_loader.trace.events import DeviceUse, Failure, Hang
-from repro_loader.trace.trace import Trace
+from repro_loader.history.events import DeviceUse, Failure, Hang
+from repro_loader.history.trace import Trace
+from repro_loader.report.finding import Finding
+from repro_loader.settings.perturbations import Delays, Experiment, GiveDevices, Join, MixHashSeeds, Scout
+from repro_loader.settings.scenario import Scenario
 
 _FROM_THE_WORST = ("error", "warning", "allowed", "clean", "skipped")
 _MOST_FEATURED = 6
@@ -28,9 +29,11 @@ def remark_on(trace: Trace) -> str:
 
 
 def purpose_of(scenario: Scenario) -> str:
-    if scenario.experiment == "group":
+    if scenario.has(Join):
         return "several variations at once"
-    return "" if scenario.experiment in (None, "listings") else f"{scenario.experiment} experiment"
+    # The others are in the scenario's own description.
+    unnamed = [each for each in scenario.perturbations if isinstance(each, (Experiment, Scout)) and not str(each)]
+    return ", ".join(each.key.replace("_", " ") for each in unnamed)
 
 
 @dataclass
@@ -70,16 +73,16 @@ def run_behind(finding: Finding, traces: Sequence[Trace]) -> Trace | None:
 
 def featured(traces: Sequence[Trace], behind_findings: Sequence[Trace | None]) -> list[Trace]:
     """Return the runs behind findings, and then a busy one with delays and a wide one without."""
-    whole = [trace for trace in traces if trace.completed and not (trace.scenario.experiment or trace.scenario.resume)]
-    delayed = [trace for trace in traces if trace.completed and trace.scenario.delays]
+    whole = [trace for trace in traces if trace.completed and trace.scenario.is_plain]
+    delayed = [trace for trace in traces if trace.completed and trace.scenario.has(Delays)]
     undisturbed = [trace for trace in whole if not (trace.scenario.is_only_compared or trace.scenario.control)]
-    undisturbed = [trace for trace in undisturbed if not trace.scenario.mixed_hash_seeds]
+    undisturbed = [trace for trace in undisturbed if not trace.scenario.has(MixHashSeeds)]
     # The table of devices shows all there is to see in a run that was made for it.
-    chosen = [trace for trace in behind_findings if trace and trace.scenario.experiment != "devices"]
+    chosen = [trace for trace in behind_findings if trace and not trace.scenario.has(GiveDevices)]
     chosen = [trace for trace in chosen if trace in traces]
-    if not any(trace.scenario.delays for trace in chosen):
-        chosen += sorted(delayed, key=lambda trace: (-trace.scenario.readers, trace.scenario.delays))[:1]
-    chosen += sorted(undisturbed, key=lambda trace: (not trace.scenario.sweep, -trace.scenario.readers))[:1]
+    if not any(trace.scenario.has(Delays) for trace in chosen):
+        chosen += sorted(delayed, key=lambda trace: (-trace.scenario.readers, str(trace.scenario)))[:1]
+    chosen += sorted(undisturbed, key=lambda trace: (not trace.scenario.extent.sweep, -trace.scenario.readers))[:1]
     return list(dict.fromkeys(chosen))[:_MOST_FEATURED]
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from repro_loader.checks.evidence import Evidence
-from repro_loader.samples.diff import distinct
-from repro_loader.samples.table import Table
-from repro_loader.trace.rows import INDEX, KEY, Column, concatenated, readable
-from repro_loader.trace.trace import Trace
+from repro_loader.history.trace import Trace
+from repro_loader.history.values.rows import INDEX, KEY, Column, concatenated, readable
+from repro_loader.ledger.diff import distinct
+from repro_loader.ledger.table import Table
 
 _MOST_DOTS = 1000
 

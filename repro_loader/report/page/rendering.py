@@ -12,15 +12,16 @@ import jinja2
 
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.registry import FINDINGS
+from repro_loader.history.trace import Trace
+from repro_loader.ledger.classes import declared_and_observed
 from repro_loader.report import text
-from repro_loader.report.model import Report
+from repro_loader.report.lines import plain
 from repro_loader.report.page import devices, matrix
 from repro_loader.report.page.coverage_map import coverage_of
 from repro_loader.report.page.order import order_of
 from repro_loader.report.page.timeline import timeline_of
-from repro_loader.samples.shares import declared_and_observed
-from repro_loader.scenario.options import Options
-from repro_loader.trace.trace import Trace
+from repro_loader.report.results import Results
+from repro_loader.settings.options import Options
 from repro_loader.wording import counted
 
 _STATES = {"FAILED": "error", "NOT CHECKED": "not checked"}
@@ -38,13 +39,13 @@ class Part:
     body: str  # from `body_of`
 
 
-def page_of(report: Report) -> str:
+def page_of(report: Results) -> str:
     state = _STATES.get(text.outcome(report), "warning" if report.findings else "passed")
     body = _body(report, prefix="", level=2)
     return _render("page.html", title=report.target, state=state, totals=text.totals(report), body=body)
 
 
-def body_of(report: Report) -> str:
+def body_of(report: Results) -> str:
     return _body(report, prefix=f"p{secrets.token_hex(4)}-", level=3)
 
 
@@ -54,17 +55,15 @@ def page_of_parts(totals: str, parts: Sequence[Part]) -> str:
     return _render("page.html", title="pytest run", state=state, totals=totals, parts=parts)
 
 
-def _body(report: Report, prefix: str, level: int) -> str:
+def _body(report: Results, prefix: str, level: int) -> str:
     findings = [(each, matrix.run_behind(each, report.traces)) for each in (*report.findings, *report.allowed)]
     by_subject: dict[str, list[Trace]] = {}
     for trace in report.traces:
         by_subject.setdefault(trace.subject, []).append(trace)
-    sources = [trace for trace in report.traces if trace.scenario.experiment == "source"]
     if len(by_subject) > 1 and not any(trace.findings for trace in by_subject.get("", ())):
         by_subject.pop("", None)  # a script's runs that got to no loader
     subjects = [
-        _subject(name, traces, report.seed, [run for _, run in findings], sources)
-        for name, traces in by_subject.items()
+        _subject(name, traces, report.seed, [run for _, run in findings]) for name, traces in by_subject.items()
     ]
     featured = [run["trace"] for subject in subjects for run in subject["featured"]]
     anchors = {trace: f"{prefix}run-{number}" for number, trace in enumerate(featured, 1)}
@@ -73,10 +72,8 @@ def _body(report: Report, prefix: str, level: int) -> str:
     )
 
 
-def _subject(
-    name: str, traces: list[Trace], seed: int, behind_findings: list[Trace | None], sources: list[Trace]
-) -> dict[str, Any]:
-    evidence = Evidence(Options(seed=seed), [*traces, *sources])
+def _subject(name: str, traces: list[Trace], seed: int, behind_findings: list[Trace | None]) -> dict[str, Any]:
+    evidence = Evidence(Options(seed=seed), traces)
     featured = [
         {
             "trace": trace,
@@ -103,7 +100,7 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: text.plain(value) if type(value) is str else value,
+        finalize=lambda value: plain(value) if type(value) is str else value,
     )
     helpers = (
         counted,

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from repro_loader.checks.locks import overlapping_visits
-from repro_loader.trace.events import Batch, Delay, EpochStart, Event, Fetch, reader_name
-from repro_loader.trace.trace import Trace
+from repro_loader.history.events import Batch, Delay, EpochStart, Event, Fetch, reader_name
+from repro_loader.history.trace import Trace
 from repro_loader.wording import counted, listed
 
 _MOST_LANES = 64

@@ -12,13 +12,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from repro_loader.history.events import WriteRefused
 from repro_loader.sandbox import linux
 from repro_loader.sandbox.model import Sandbox
 from repro_loader.sandbox.refusals import record_refusal
 from repro_loader.sandbox.supervisor import seccomp
 from repro_loader.sandbox.supervisor.calls import ABSENT, HELD, AnsweredLater, Calls
 from repro_loader.sandbox.supervisor.view import Refusal, View
-from repro_loader.trace.events import WriteRefused
 
 _NAMES = {number: name for name, number in linux.NUMBERS.items()}
 

@@ -1,0 +1,163 @@
+"""Two pipelines, such as training and validation, must have no sample in common on any rank."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from repro_loader.checks.circumstances import FEW_IN_COMMON
+from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.outcomes import Blind, Held, Statement, Statements, Violated
+from repro_loader.checks.ranks import ignores_ranks
+from repro_loader.history.passes import View
+from repro_loader.history.trace import Trace
+from repro_loader.history.values.rows import INDEX, KEY, Column, concatenated
+from repro_loader.ledger.account import UNREAD
+from repro_loader.ledger.alignment import Span, size_of
+from repro_loader.ledger.diff import among, diff, distinct
+from repro_loader.ledger.identity import PASS_A_KEY, Identity, is_telling
+from repro_loader.ledger.samples import Samples
+from repro_loader.ledger.table import Table
+from repro_loader.ledger.tokens import Tokens, longest
+from repro_loader.ledger.units import is_named_by_its_text
+from repro_loader.wording import counted
+
+_NAME = "shard-overlap"
+_WITNESSES = 3
+_NATURAL_SHARE = 0.05
+
+
+def judge(first: Evidence, second: Evidence, of_script: tuple[str, str] | None = None) -> Statements:
+    """`of_script` names two loaders that nobody has asked to compare.
+
+    Only their first epochs are held against each other, since the later ones may be other folds.
+    """
+    # Copies of a single-process script may each make a split of their own.
+    runs = [one for one in first.plain if not (of_script and one.is_distributed and ignores_ranks(first))]
+    pairs = [(one, other) for one in runs if (other := second.find(one.scenario)) and one.epochs and other.epochs]
+    if not pairs:
+        yield Blind(_NAME, "no scenario ran for both pipelines")
+        return
+    by_rows = list(_judge_rows(first, second, pairs, of_script))
+    first_text, second_text = (Tokens.of(trace, 0) for trace in pairs[0])
+    if not first_text or not second_text:
+        yield from by_rows
+        return
+    common, is_much = second_text.in_common_with(first_text)
+    is_text_alone = is_named_by_its_text(first.identity, first.reference)
+    if is_much and (is_text_alone or not any(isinstance(each, Violated) for each in by_rows)):
+        yield _text_in_common(pairs[0][0], second_text, common, of_script)
+    elif is_text_alone and isinstance(by_rows[0], Violated) and not common:  # The equal rows hold only a preamble.
+        yield Held(_NAME) if first_text.closed and second_text.closed else Blind(_NAME, UNREAD)
+    else:
+        yield from by_rows
+
+
+def is_all_in(first: Evidence, second: Evidence) -> bool:
+    """Tell whether next to none of the second's data is held out from the first."""
+    texts = [Tokens.of(each.baseline, 0) for each in (first, second)]
+    if texts[0] and texts[1]:
+        return float(texts[1].aligned_with(texts[0]).foreign.mean()) < _NATURAL_SHARE
+    if not (identities := _common_identity(first, second)):
+        return False
+    names = [
+        Samples.of(identity, each.baseline, 0).names for identity, each in zip(identities, (first, second), strict=True)
+    ]
+    return float(among(names[1], names[0]).mean()) > 1 - _NATURAL_SHARE
+
+
+def _text_in_common(trace: Trace, second: Tokens, common: list[Span], of_script: tuple[str, str] | None) -> Violated:
+    names, size = of_script or ("the first", "the second"), size_of(common)
+    subject = f"The {names[0]} and {names[1]} loaders" if of_script else "The two pipelines"
+    witness = [
+        f"{second.quote(span)} of row {second.text.row_at(span.start)} in {names[1]} are in {names[0]} too"
+        for span in longest(common)
+    ]
+    circumstance = FEW_IN_COMMON if of_script and size < _NATURAL_SHARE * len(second.text) else None
+    fix = "Split the documents before you pack or window them, and build both pipelines from that split."
+    message = f"{subject} have {counted(size, 'token')} in common."
+    return Violated(_NAME, message, [trace], witness, circumstance=circumstance, fix=fix)
+
+
+def _judge_rows(
+    first: Evidence, second: Evidence, pairs: list[tuple[Trace, Trace]], of_script: tuple[str, str] | None
+) -> Statements:
+    if not (identities := _common_identity(first, second)):
+        samplers = [side.identity.fields == (KEY,) for side in (first, second)]
+        one_sampler = "only one of the two is a sampler; hand over two samplers or two loaders"
+        no_field = f"the two have no stable field in common that tells samples apart; {PASS_A_KEY}"
+        yield Blind(_NAME, one_sampler if any(samplers) else no_field)
+    else:
+        statements = [_judge_pair(identities, pair, of_script) for pair in pairs]
+        # Where the whole epochs are listed, the runs with more workers need read no more than a prefix.
+        is_seen_whole = isinstance(statements[0], Held)
+        yield from (each for each in statements if not (is_seen_whole and isinstance(each, Blind)))
+
+
+def _common_identity(first: Evidence, second: Evidence) -> list[Identity]:
+    """Return what names samples alike in both, each in the view of its own identity."""
+    sides = [first.identity, second.identity]
+    if any(side.fields == (KEY,) or not side.reliable for side in sides):
+        return sides if sides[0].fields == sides[1].fields == (KEY,) else []
+    common = tuple(path for path in sides[0].stable if path in sides[1].stable)
+    if sides[0].fields == sides[1].fields == (INDEX,) and _split_one_dataset(first.baseline, second.baseline, common):
+        return sides
+    by_content = [dataclasses.replace(side, fields=common) for side in sides]
+    tables = [side.table(evidence.baseline, 0) for side, evidence in zip(by_content, (first, second), strict=True)]
+    # A row that was cut from a batch has other digests than the sample that it was made from.
+    same_view = len({side.view in (View.ROWS, View.COLUMNS) for side in sides}) == 1
+    return by_content if common and same_view and all(map(_tells_apart, by_content, tables)) else []
+
+
+def _tells_apart(identity: Identity, table: Table) -> bool:
+    """A sampler may repeat samples, so where there are indices, each counts once."""
+    names, indices = identity.names(table), table.rows.columns.get(INDEX)
+    return is_telling(names) if indices is None else 2 * len(distinct(names)) >= len(distinct(indices)) > 0
+
+
+def _split_one_dataset(first: Trace, second: Trace, stable: Sequence[str]) -> bool:
+    """Two datasets of equal length are each read whole, or differ in content."""
+    layouts = {tuple(loader.parts) for trace in (first, second) for loader in trace.loaders_in(0)}
+    whole = [Table.of(trace, 0, View.FETCHED, listed=True) for trace in (first, second)]
+    sizes = [len(distinct(table.rows.columns[INDEX])) for table in whole if table.complete and len(table)]
+    if len(layouts) != 1 or len(sizes) < 2 or min(sizes) >= sum(*layouts) - whole[0].tail:
+        return False
+    one, other = (Table.of(trace, 0, View.FETCHED).rows for trace in (first, second))
+    return not len(diff(one.columns[INDEX], other.columns[INDEX]).changed(one.combined(stable), other.combined(stable)))
+
+
+def _judge_pair(
+    identities: list[Identity], traces: tuple[Trace, Trace], of_script: tuple[str, str] | None
+) -> Statement:
+    sides = [
+        [identity.table(trace, epoch) for epoch in range(1 if of_script else len(trace.epochs))]
+        for identity, trace in zip(identities, traces, strict=True)
+    ]
+    first, second = (
+        concatenated(map(identity.names, tables)) for identity, tables in zip(identities, sides, strict=True)
+    )
+    common = second[diff(first, second).kept]
+    if not len(common):
+        is_whole = all(table.complete for tables in sides for table in tables)
+        return Held(_NAME) if is_whole else Blind(_NAME, UNREAD)
+    witness, names = [], of_script or ("the first", "the second")
+    for name in list(dict.fromkeys(common[: _WITNESSES**2].tolist()))[:_WITNESSES]:
+        (one, row), (other, other_row) = (_find(name, *side) for side in zip(identities, sides, strict=True))
+        witness.append(
+            f"sample {identities[1].label(other, other_row)} is in {names[0]} on {one.origin(row)} "
+            f"and in {names[1]} on {other.origin(other_row)}"
+        )
+    subject = f"The {names[0]} and {names[1]} loaders" if of_script else "The two pipelines"
+    message = f"{subject} have {counted(len(distinct(common)), 'sample')} in common."
+    if traces[0].scenario.seeding == "per-rank":
+        message += " Ranks with different seeds disagree on the split: give it a generator of its own."
+    fix = "Split the data once, with the same seed on every rank, and build both pipelines from that split."
+    may_be_natural = of_script and not identities[0].is_exact and len(common) < _NATURAL_SHARE * len(second)
+    return Violated(
+        _NAME, message, [traces[0]], witness, circumstance=FEW_IN_COMMON if may_be_natural else None, fix=fix
+    )
+
+
+def _find(name: int, identity: Identity, tables: list[Table]) -> tuple[Table, int]:
+    matches: list[Column] = [identity.names(table) == name for table in tables]
+    return next((table, int(rows.argmax())) for table, rows in zip(tables, matches, strict=True) if rows.any())

@@ -1,0 +1,1 @@
+"""One seed must give one output."""

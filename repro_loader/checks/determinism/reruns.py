@@ -1,0 +1,282 @@
+"""The same seed must give the same output, whatever the timing, the start method and the surroundings.
+
+Runs come in pairs that differ in one factor, and the factor names the finding.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from itertools import chain
+
+from repro_loader.checks.check import Check, FindingType, or_use
+from repro_loader.checks.compare import (
+    Difference,
+    baseline_repeats,
+    batch_difference,
+    blamed,
+    is_repeatable,
+    pass_difference,
+)
+from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.outcomes import Blind, Circumstance, Note, Statements, Unexamined, Violated, held
+from repro_loader.checks.shapes import Shapes
+from repro_loader.history.events import Batch, Fetch, Loader, OutsideInput, Undigested
+from repro_loader.history.trace import Trace
+from repro_loader.settings.names import BY_COUNT
+from repro_loader.settings.perturbations import (
+    Delays,
+    Habit,
+    HashSeed,
+    Join,
+    LeaveUnseeded,
+    Perturbation,
+    Rerun,
+    ReverseListings,
+    WatchInputs,
+)
+from repro_loader.settings.platform import START_METHODS
+from repro_loader.settings.profiles import PROFILES
+from repro_loader.settings.scenario import Scenario
+from repro_loader.wording import listed
+
+_HABIT = Circumstance(
+    "note",
+    condition="later epochs change only after an early `break` or a stray `next()`",
+    remark="Later epochs depend on how much of the first was read; "
+    "repro_loader.reference.FixedWorkerLoader avoids that.",
+)
+_UNSEEDED = Circumstance(
+    "warning",
+    condition="a script repeats only under the harness's seeding",
+    remark="Each launch of yours gets other batches.",
+)
+_DIRECTORY_ORDER = Circumstance(
+    "warning", condition="the only source is the order of a directory listing", remark="On one disk it repeats."
+)
+_OUT_OF_ORDER = Circumstance(
+    "warning", condition="the loader has `in_order=False`", remark="The loader asks for this with in_order=False."
+)
+_ENTROPY = "OS entropy"
+_PATH = re.compile(r"Path\(|['\"][^\s'\"]*[/\\][^\s'\"]")
+
+
+def plan(shapes: Shapes) -> Iterator[Scenario]:
+    yield from shapes.other_start_methods()
+    yield shapes.small.scenario.but(sweep=False).plus(Rerun())  # It reads as far as any run, so that late noise shows.
+    # A delayed run is a rerun too, and a plain one is asked for if it differs.
+    if shapes.wide is not shapes.small and (shapes.profile.thorough or shapes.options.delays == "off"):
+        yield shapes.brief(shapes.wide, Rerun())
+    yield from shapes.delayed()
+    if shapes.profile.thorough:
+        yield shapes.brief(shapes.small, ReverseListings())
+        yield from (shapes.brief(trace, HashSeed()) for trace in (shapes.small, shapes.wide))
+    if shapes.small.built.kind == "script" and not shapes.options.seeding:
+        yield shapes.brief(shapes.small, LeaveUnseeded())
+
+
+def judge(evidence: Evidence) -> Statements:
+    races = list(_races(evidence))
+    yield from races
+    racing = bool(races) or any(not loader.in_order for _, loader in evidence.events(Loader))
+    yield from _noise(evidence)
+    yield from _surroundings(evidence, racing)
+    yield from () if racing else _habits(evidence)
+    yield from _start_methods(evidence)
+    yield from _our_seeding(evidence)
+    yield held("nondeterministic", _compared(evidence, Rerun), "no scenario delivered batches twice")
+    reason = "delays are off" if evidence.options.delays == "off" else "no delayed run"
+    yield held("timing-dependent", _compared(evidence, Delays), reason)
+    if unread := {f"{each.path or 'the value'} (a {each.kind})" for _, each in evidence.events(Undigested)}:
+        reason = f"the contents of {listed(sorted(unread), 3)} cannot be read; leave that out with ignore="
+        yield Blind("nondeterministic", reason)
+
+
+def _compared(evidence: Evidence, kind: type[Perturbation]) -> list[Trace]:
+    """A group is in the evidence only if it gave the batches of a plain run."""
+    groups = [trace for trace in evidence.runs_with(Join) if trace.scenario.has(kind)]
+    return evidence.showing(Batch, [*(variant for _, variant in evidence.pairs(kind)), *groups])
+
+
+def _our_seeding(evidence: Evidence) -> Statements:
+    """The harness seeds the global generators. A target's caller does that too, but nobody does for a script."""
+    if not evidence.plain or evidence.options.seeding:
+        return
+    baseline = evidence.baseline
+    if baseline.built.kind != "script":
+        draws = (draw for fetch in baseline.of(Fetch) for draw in fetch.draws)
+        if any(draw.is_as_the_trainer_left_it for draw in draws) or any(
+            each.shuffles_globally for each in baseline.of(Loader)
+        ):
+            yield Note("The pipeline draws from the global generators, so it repeats only if your training seeds them.")
+        return
+    if not (unseeded := evidence.ask(baseline.scenario.but(sweep=False).plus(LeaveUnseeded()))):
+        yield Blind("nondeterministic", "the script did not run without the harness's seeding")
+    elif (difference := batch_difference(baseline, unseeded)) and baseline_repeats(evidence):
+        yield Violated(
+            "nondeterministic",
+            "The script repeats only because the harness seeds the global generators before it starts.",
+            [unseeded, baseline],
+            difference.lines("seeded", "as it is"),
+            circumstance=_UNSEEDED,
+            fix="Seed random, NumPy and torch at the start of the script, before the data is split or shuffled.",
+        )
+
+
+def _timing(message: str, runs: list[Trace], witness: list[str]) -> Violated:
+    fact = Violated("timing-dependent", message, runs, witness)
+    if any(not loader.in_order for loader in runs[0].of(Loader)):
+        fact.circumstance, fact.fix = _OUT_OF_ORDER, "Leave in_order at True if runs must repeat."
+    return fact
+
+
+def _races(evidence: Evidence) -> Statements:
+    for base, delayed in evidence.pairs(Delays):
+        if difference := batch_difference(base, delayed):
+            witness = difference.lines("no delays", "with delays")
+            yield blamed(evidence, _timing("The output changes when only the timing does.", [delayed, base], witness))
+
+
+def _noise(evidence: Evidence) -> Iterator[Violated]:
+    """Find reruns that differ, and tell plain noise from a race."""
+    unstable = [(a, b, difference) for a, b in evidence.pairs(Rerun) if (difference := batch_difference(a, b))]
+    if not unstable:
+        return
+    base, rerun, difference = unstable[0]
+    witness, also = difference.lines("first run", "second run"), [each for pair in unstable for each in pair[:2]]
+    also += [delayed for prompt, delayed in evidence.pairs(Delays) if batch_difference(prompt, delayed)]
+    alone = [trace for trace in evidence.plain if trace.scenario.readers == 1]
+    for trace in alone[:1] + [trace for trace in alone if trace.scenario.workers][:1]:
+        if base.scenario.readers > 1:
+            is_repeatable(evidence, trace)  # If it is not, it comes first next time.
+    watched = evidence.ask(base.scenario.plus(WatchInputs()))
+    inputs = watched.of(OutsideInput) if watched else []
+    # Libraries read the clock and the pid all the time, so that counts only where nothing else was read.
+    inputs = [read for read in inputs if not read.by_library or read.source == _ENTROPY] or inputs
+    inputs = sorted(inputs, key=lambda read: read.source != _ENTROPY)
+    sources = list(dict.fromkeys(read.source for read in inputs))
+    if (base.scenario.readers > 1 or (base.workers or 0) > 1) and _ENTROPY not in sources:
+        message = "Reruns differ, but only while several workers or ranks run."
+        yield dataclasses.replace(_timing(message, [base, rerun], witness), also=also)
+        return
+    if inputs:
+        cause = f"it reads {' and '.join(sources)}" + (
+            ", as a generator with no seed does" if sources == [_ENTROPY] else ""
+        )
+    elif base.scenario.seeding == "none":
+        cause = "nothing seeds the global generators"
+    else:
+        cause = "no entropy, clock or pid was read, so suspect state left over in a file, a server or C code"
+    fix = _fix_for_noise(difference, sources, base.scenario.seeding)
+    if all(map(_PATH.search, difference.values)):
+        cause = "a sample holds a path that is new in each run"
+    site = next((read.site for read in inputs if read.site), "")
+    yield Violated(
+        "nondeterministic",
+        f"Two runs with the same seed differ: {cause}.",
+        [base, rerun],
+        witness,
+        site=site,
+        fix=fix,
+        also=also,
+    )
+
+
+def _fix_for_noise(difference: Difference, sources: list[str], seeding: str) -> str:
+    # Collation turns a field of text into a list, whose items have numbers.
+    field = re.sub(r"(\.\d+)+$", "", difference.fields[0]) if difference.fields else ""
+    leave_out = f"pass ignore={field!r}" if field else "give it a field of its own and pass ignore="
+    if all(map(_PATH.search, difference.values)):
+        return f"A temporary path is no training data: {leave_out}, or keep only the file's name."
+    if sources and _ENTROPY not in sources:
+        return f"If {sources[0]} seeds a generator, use the run's seed instead. If it is only recorded, {leave_out}."
+    if not sources and seeding != "none":
+        return "Have each run start from the same files and servers, and seed the generators of C libraries too."
+    return ""
+
+
+def _surroundings(evidence: Evidence, racing: bool) -> Statements:
+    for base, other in evidence.pairs(HashSeed):
+        could_race = racing and (base.workers or 0) + base.scenario.ranks > 2
+        if not could_race and (difference := batch_difference(base, other)):
+            message = "The output changes with Python's hash seed, which differs each time that Python starts."
+            witness = difference.lines(*(f"PYTHONHASHSEED={trace.scenario.hash_seed}" for trace in (base, other)))
+            fix = "Sort a set before you iterate it, and replace hash() with zlib.crc32 or hashlib."
+            yield blamed(evidence, Violated("nondeterministic", message, [other, base], witness, fix=fix))
+    for base, other in evidence.pairs(ReverseListings):
+        if (listings := other.of(OutsideInput)) and (difference := batch_difference(base, other)):
+            fact = Violated(
+                "nondeterministic",
+                "The output depends on directory order, which differs on another file system.",
+                runs=[other, base],
+                witness=difference.lines("this disk's order", "reversed"),
+                site=listings[-1].site,
+                circumstance=_DIRECTORY_ORDER,
+                fix="Put sorted() around the listing.",
+            )
+            yield blamed(evidence, fact)
+
+
+def _habits(evidence: Evidence) -> Iterator[Violated]:
+    for base, other in evidence.pairs(Habit):
+        later = map(pass_difference, chain(*base.epochs[1:]), chain(*other.epochs[1:]))
+        if not base.truncated and (difference := next(filter(None, later), None)):
+            habit = "an early break" if other.scenario.get(Habit) == Habit("break") else "a stray next()"
+            message = f"Later epochs change after {habit}."
+            witness = difference.lines("undisturbed", "disturbed")
+            yield Violated("nondeterministic", message, [other, base], witness, circumstance=_HABIT)
+
+
+def _start_methods(evidence: Evidence) -> Statements:
+    name, compared = "start-method-dependent", []
+    for other in (trace for trace in evidence.plain if trace.scenario.start != evidence.plain[0].scenario.start):
+        expected = evidence.plain[0].scenario
+        if base := evidence.find(other.scenario.but(start=expected.start, epochs=expected.epochs)):
+            compared += [other] if base.start != other.start else []
+            if difference := batch_difference(base, other):
+                message = f"The output differs between {expected.start} and {other.scenario.start}."
+                yield blamed(
+                    evidence,
+                    Violated(name, message, [other, base], difference.lines(expected.start, other.scenario.start)),
+                )
+    wanted = evidence.options.start or PROFILES[evidence.options.profile].start
+    if lacking := [start for start in wanted if start not in START_METHODS]:
+        yield Blind(name, f"this platform has no {listed(lacking)}")
+    elif not any(trace.start for trace in evidence.plain):
+        yield Unexamined(name, "no DataLoader started a worker", applies=bool(evidence.showing(Loader)))
+    elif len({trace.scenario.start for trace in evidence.plain}) > 1:
+        yield held(name, compared, "the loader fixes its own start method")
+    else:
+        yield Unexamined(name, "only one start method ran")
+
+
+CHECK = Check(
+    judge=judge,
+    plan=plan,
+    findings=(
+        FindingType(
+            "nondeterministic",
+            meaning="The same scenario and seed give different output.",
+            fix=or_use("Give every generator a seed that comes from the run's seed.", "SeededDataset"),
+            circumstances=(_HABIT, _UNSEEDED, _DIRECTORY_ORDER),
+            folds=("timing-dependent", "start-method-dependent", *BY_COUNT, "replica-mismatch"),
+            essential=True,
+        ),
+        FindingType(
+            "timing-dependent",
+            meaning="The output depends on which worker or rank gets there first.",
+            fix="Compute each sample from its index alone, not from a counter, queue or cache that processes share.",
+            circumstances=(_OUT_OF_ORDER,),
+            folds=("start-method-dependent", *BY_COUNT),
+            probes=("delays", "loaders"),
+            is_race=True,
+        ),
+        FindingType(
+            "start-method-dependent",
+            meaning="The output differs between fork, spawn and forkserver.",
+            fix="Store what workers need on the dataset: a spawned worker sees no changed global and no process group.",
+            probes=("loaders",),
+        ),
+    ),
+)

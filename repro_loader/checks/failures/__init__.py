@@ -1,0 +1,1 @@
+"""Runs that did not end well, and batches that break the user's invariant."""

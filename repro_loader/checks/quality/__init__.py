@@ -1,0 +1,1 @@
+"""Faults within the samples and their order, which every run may share."""

@@ -1,0 +1,252 @@
+"""Data that is shuffled must be mixed: into other batches, among the readers, and across its classes.
+
+Each measure stands beside what a true shuffle would give. One that is suspect, and could still be chance, is taken
+again over more epochs.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from repro_loader.checks.check import ORDER, Check, FindingType, or_use
+from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.outcomes import Blind, Held, Statements, Unexamined, Violated, part_of
+from repro_loader.history.events import Read
+from repro_loader.history.passes import View
+from repro_loader.history.trace import Trace
+from repro_loader.history.values.rows import Column, concatenated
+from repro_loader.ledger import chance
+from repro_loader.ledger.diff import among, diff, distinct
+from repro_loader.ledger.identity import PASS_A_KEY, Identity
+from repro_loader.ledger.table import Reader, Table
+from repro_loader.settings.perturbations import Extend
+from repro_loader.wording import percent
+
+_NAME = "weak-shuffle"
+_MOST_SAMPLES = 100_000  # of an epoch; beyond them the measures hardly move
+_FEWEST_BATCHES = 4
+_KEPT = 0.75  # of the batches. Small buckets that are redrawn bring some together again.
+_STAYED = 0.9  # of the samples. Those that even out the shares may move.
+_FAR_BEYOND = 0.25  # of the way from a true shuffle's measure to certainty
+_FEWEST_IN_A_CLASS = 4
+_MORE_EPOCHS = 10
+_FILE_NAME = re.compile(r"[/\\]|\.[a-z]\w{1,7}'")
+
+
+def judge(evidence: Evidence) -> Statements:
+    identity = evidence.identity
+    if not evidence.plain or not evidence.baseline.epochs:
+        return
+    if not identity.reliable or identity.doubt:
+        yield Blind(_NAME, f"the samples cannot be followed from one epoch to the next; {PASS_A_KEY}")
+        return
+    baseline = evidence.baseline
+    reseeded = [other for base, other in evidence.pairs(seed=baseline.scenario.seed) if base is baseline]
+    orders = _different_orders(identity, [baseline, *reseeded])
+    if len(orders) < 2:
+        several = len(baseline.epochs) > 1 or reseeded
+        yield Unexamined(
+            _NAME, "the order never changes" if several else "only one order of the data was seen", not several
+        )
+    elif len(orders[0].shares[0].sizes) < _FEWEST_BATCHES:
+        yield Blind(_NAME, "there are too few batches to tell")
+    else:
+        yield from _kept_batches(identity, baseline)
+        yield from _shared_labels(evidence, [baseline, *reseeded])
+        yield from _kept_shards(evidence)
+        yield Held(_NAME, part_of([baseline]))
+
+
+def _different_orders(identity: Identity, traces: Sequence[Trace]) -> list[Table]:
+    tables = [Table.of(trace, epoch, identity.view) for trace in traces for epoch in range(len(trace.epochs))]
+    kept = tables[:1]
+    for table in tables[1:]:
+        if all(diff(identity.names(each), identity.names(table)).moved for each in kept):
+            kept.append(table)
+    return kept
+
+
+def _batches(table: Table, column: Column) -> list[list[int]]:
+    ends = np.cumsum(np.concatenate([share.sizes for share in table.shares]))
+    return [batch.tolist() for batch in np.split(column, ends[ends <= _MOST_SAMPLES])[:-1] if len(batch)]
+
+
+def _kept_batches(identity: Identity, trace: Trace) -> Statements:
+    if len(trace.epochs) < 2:
+        return
+    first, second = (identity.table(trace, epoch) for epoch in (0, 1))
+    if not diff(identity.names(first), identity.names(second)).moved:
+        return
+    before, after = ({frozenset(each) for each in _batches(table, identity.names(table))} for table in (first, second))
+    seen = frozenset().union(*before)
+    compared = [batch for batch in after if len(batch) > 1 and batch & seen]
+    kept = [batch for batch in compared if batch in before]
+    if kept and len(kept) >= _KEPT * len(compared):
+        by_chance = 1 / min(2**1000, *(math.comb(len(seen) - 1, size - 1) for size in {len(batch) for batch in kept}))
+        # A single sample with one field may have been cut into its channels, which do keep together.
+        if identity.view is View.ROWS and len(first.rows.fields) < 2 and not first.loaders:
+            yield Blind(_NAME, "rows keep together, but may be parts of one sample; pass key= if they are samples")
+        elif chance.too_many(len(kept), len(compared), by_chance):
+            witness = [
+                f"{len(kept)} of {len(compared)} batches in epoch 1 were batches in epoch 0; "
+                f"a true shuffle would give {round(by_chance * len(compared))}"
+            ]
+            fix = "Shuffle the samples, within their buckets if there are any, before they are cut into batches."
+            yield Violated(_NAME, "The batches come in a new order, but keep their members.", [trace], witness, fix=fix)
+
+
+# Readers
+
+
+class _Staying(NamedTuple):
+    share: float  # of the samples, in the later epoch where it is least
+    readers: int
+
+
+def _kept_shards(evidence: Evidence) -> Statements:
+    runs = [each for each in evidence.comparable if len(each.epochs) > 1 and evidence.is_alike(each)]
+    runs = [each for each in runs if each.scenario.readers > 1 and not each.scenario.is_only_compared]
+    for noun in ("rank", "worker"):
+        measures = {trace: measure for trace in runs if (measure := _staying(evidence, trace, noun))}
+        if suspects := {trace: each.readers for trace, each in measures.items() if each.share >= _STAYED}:
+            said = list(_confirm(evidence, max(suspects, key=suspects.__getitem__), noun))
+            yield from said
+            if said:
+                return
+
+
+def _confirm(evidence: Evidence, trace: Trace, noun: str) -> Statements:
+    """Whole shards are dealt out, and there may be only one for each reader. A new deal is then often the old one."""
+    measure = _staying(evidence, trace, noun)
+    assert measure
+    log_chance = chance.log_chance_of_one_order(measure.readers)
+    epochs = next(count for count in itertools.count(2) if chance.is_too_rare((count - 1) * log_chance))
+    longer = trace if epochs <= len(trace.epochs) else _with_epochs(evidence, trace, epochs)
+    if not longer or len(longer.epochs) < epochs:
+        yield Blind(_NAME, f"each {noun} kept its samples, and too few epochs ran to rule out chance")
+    elif (measure := _staying(evidence, longer, noun)) and measure.share >= _STAYED:
+        witness = [
+            f"{percent(measure.share)} of the samples stay with their {noun} for {len(longer.epochs)} epochs; "
+            f"a true shuffle would give {percent(1 / measure.readers)} from one epoch to the next"
+        ]
+        message = f"Each {noun} shuffles its own samples, but gets the same ones in every epoch."
+        fix = or_use(
+            "Shuffle the shards with a seed that all readers share, and only then split them.", "ShardedStream"
+        )
+        yield Violated(_NAME, message, [trace, evidence.baseline], witness, fix=fix)
+
+
+def _with_epochs(evidence: Evidence, trace: Trace, epochs: int) -> Trace | None:
+    return evidence.ask(trace.scenario.but(epochs=epochs).plus(Extend("epochs"))) or None
+
+
+def _staying(evidence: Evidence, trace: Trace, noun: str) -> _Staying | None:
+    """Return None unless several readers each have samples of their own, in an order that changes."""
+    identity = evidence.identity
+
+    def measure() -> _Staying | None:
+        tables = [identity.table(trace, epoch) for epoch in range(len(trace.epochs))]
+        first, *later = (_names_by_reader(identity, table, noun) for table in tables)
+        known = concatenated(first.values())
+        if len(first) < 2 or len(distinct(known)) < _STAYED * len(known):
+            return None
+        if not any(diff(names, later[0].get(reader, names)).moved for reader, names in first.items()):
+            return None
+        shares = []
+        for epoch in later:
+            stayed = sum(int(among(names, first.get(reader, known[:0])).sum()) for reader, names in epoch.items())
+            # In a prefix, a new name may just not have been reached before. In a whole epoch it has not stayed, and may
+            # be a sample that has moved and bears the mark of its new reader.
+            delivered = concatenated(epoch.values())
+            compared = len(delivered) if tables[0].complete else int(among(delivered, known).sum())
+            shares.append(stayed / max(1, compared))
+        return _Staying(min(shares), len(first))
+
+    return evidence.remember((_NAME, identity, trace, noun), measure)
+
+
+def _names_by_reader(identity: Identity, table: Table, noun: str) -> dict[Reader, Column]:
+    if noun != "rank" and table.stream_workers <= 1:
+        return {}
+    by_reader = table.by_rank() if noun == "rank" else table.by_reader()
+    names = identity.names(table)
+    return {reader: names[rows] for reader, rows in by_reader.items() if len(rows)}
+
+
+# Classes
+
+
+def _shared_labels(evidence: Evidence, traces: list[Trace]) -> Statements:
+    identity, baseline = evidence.identity, traces[0]
+    orders = _different_orders(identity, traces)
+    labels = list(_labels(evidence, orders)) if baseline.scenario.readers == 1 else []
+    for path in labels:
+        share, by_chance, pairs = _sharing(orders, path)
+        if share - by_chance < _FAR_BEYOND * (1 - by_chance):
+            continue
+        if not chance.too_many(round(share * pairs), pairs, by_chance, len(labels)):
+            longer = _with_epochs(evidence, baseline, _MORE_EPOCHS)
+            share, by_chance, pairs = _sharing(_different_orders(identity, [*traces, *filter(None, [longer])]), path)
+        if share - by_chance < _FAR_BEYOND * (1 - by_chance):
+            continue
+        if chance.too_many(round(share * pairs), pairs, by_chance, len(labels)):
+            witness = [
+                f"two samples from neighbouring batches have the same {f'field {path!r}' if path else 'value'} "
+                f"{percent(share)} of the time; a true shuffle would give {percent(by_chance)}"
+            ]
+            fix = "Shuffle the data once before it is written to shards, or read many shards at a time into the buffer."
+            yield Violated(_NAME, "The order is shuffled, yet each class comes in long runs.", traces, witness, fix=fix)
+        else:
+            yield Blind(_NAME, f"neighbouring batches often share field {path!r}, but too few were read to tell")
+
+
+def _labels(evidence: Evidence, orders: list[Table]) -> Iterator[str]:
+    """A label has few values and stays with its sample. A sample's length is none, and nor is its file."""
+    first, names = orders[0].rows, [evidence.identity.names(table) for table in orders[:2]]
+    reads = evidence.followed.of(Read) if evidence.followed else []
+    volumes = {read.volume for read in reads}
+    for path in (path for path in first.fields if all(path in table.rows.columns for table in orders)):
+        if not 1 < len(distinct(first.columns[path])) <= first.count // _FEWEST_IN_A_CLASS:
+            continue
+        changes = len(diff(*names).changed(first.columns[path], orders[1].rows.columns[path]))
+        follows_the_length = 1 < len(volumes) == len({(read.volume, read.fields.get(path)) for read in reads})
+        if not changes and not follows_the_length and not _FILE_NAME.search(first.values(0)[path]):
+            yield path
+
+
+def _sharing(orders: list[Table], path: str) -> tuple[float, float, int]:
+    """Return how often neighbouring batches share a label, how often any two samples do, and the number of pairs."""
+    shares, overall = [], Counter[int]()
+    for table in (table for table in orders if path in table.rows.columns):
+        batches = [Counter(batch) for batch in _batches(table, table.rows.columns[path])]
+        for one, other in itertools.pairwise(batches):
+            shares.append(sum(count * other[label] for label, count in one.items()) / (one.total() * other.total()))
+        for batch in batches:
+            overall.update(batch)
+    by_chance = sum((count / overall.total()) ** 2 for count in overall.values())
+    return sum(shares) / max(1, len(shares)), by_chance, len(shares)
+
+
+CHECK = Check(
+    judge=judge,
+    by_loader=True,
+    plan=lambda shapes: [shapes.following_samples()],
+    findings=(
+        FindingType(
+            _NAME,
+            meaning="The order is shuffled, yet batches keep their members, readers keep their shards, or neighbouring "
+            "batches share a label far beyond chance.",
+            fix="Shuffle all the samples anew in each epoch, before they are split among readers or cut into batches.",
+            severity="warning",
+            suspects=ORDER,
+            probes=("loaders",),
+        ),
+    ),
+)

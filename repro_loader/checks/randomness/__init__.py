@@ -1,0 +1,1 @@
+"""Random streams must differ between readers and epochs, and follow the seed."""

@@ -1,0 +1,39 @@
+"""Tell by further runs whether a failure is the pipeline's own, or comes from the devices that it had or lacked."""
+
+from __future__ import annotations
+
+from repro_loader.checks.evidence import Evidence, NoTrace
+from repro_loader.history.events import Devices, Failure
+from repro_loader.history.trace import Trace
+from repro_loader.settings.perturbations import GiveDevices, HideDevices, Rerun, Scout
+
+
+def is_the_simulations(evidence: Evidence, trace: Trace) -> bool:
+    """An error that also comes without simulated devices is the user's."""
+    failure = trace.of(Failure)[0]
+    if failure.kind == "against-cuda" or not any(event.simulated for event in trace.of(Devices)):
+        return False
+    twin = trace.scenario.without(GiveDevices).but(simulate=False)
+    twin = twin if twin.has(Scout) else twin.plus(HideDevices())
+    if (without := evidence.ask(twin)) and without.has_batches:  # A script may also just exit for the lack of a GPU.
+        return True
+    # The code may not get that far without devices. Then only where and how the error was raised can tell.
+    return not (fails_alike(trace, evidence.tried(twin)) or failure.is_apart_from_devices)
+
+
+def needs_devices(evidence: Evidence, trace: Trace) -> bool:
+    """Tell whether a run with no devices fails each time, and gets further with simulated ones."""
+    scenario = trace.scenario
+    if scenario.simulate or trace.of(Devices):
+        return False
+    if not trace.of(Failure)[0].is_apart_from_devices:
+        evidence.ask(scenario.but(simulate=True))
+    twin = evidence.tried(scenario.but(simulate=True))
+    if twin is None or fails_alike(trace, twin):
+        return False
+    return not twin.completed or evidence.ask(scenario.plus(Rerun())) is NoTrace.UNAVAILABLE
+
+
+def fails_alike(trace: Trace, other: Trace | None) -> bool:
+    own, others = trace.of(Failure)[0], other.of(Failure) if other else []
+    return any((each.exception, each.site) == (own.exception, own.site) for each in others)

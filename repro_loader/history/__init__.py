@@ -1,0 +1,1 @@
+"""All that a run showed, as plain data. Reading it needs no torch."""

@@ -1,0 +1,1 @@
+"""How a sample or a batch becomes digests, rows and tokens."""

@@ -1,0 +1,1 @@
+"""Ask for runs, and collect their histories."""

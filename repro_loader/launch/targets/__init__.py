@@ -1,0 +1,1 @@
+"""Carry what the user handed over to a rank, and make it a pipeline there."""

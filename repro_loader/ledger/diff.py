@@ -1,0 +1,115 @@
+"""The one comparison of samples: which were lost, repeated, new, moved or changed.
+
+Both sides are the names of samples in the order of delivery. They are multisets, as data may hold equal samples.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from repro_loader.history.values.rows import Column, scrambled
+
+
+class Tally(NamedTuple):
+    names: Column  # distinct, ascending
+    counts: Column
+
+    @classmethod
+    def of(cls, names: Column) -> Tally:
+        ordered = np.sort(names)
+        begins = np.ones(len(ordered), bool)
+        begins[1:] = ordered[1:] != ordered[:-1]
+        if begins.all():  # the usual case, which may have millions of names
+            return cls(ordered, np.ones(len(ordered), np.int32))
+        return cls(ordered[begins], np.diff(np.flatnonzero(begins), append=len(ordered)).astype(np.int32))
+
+    def count_of(self, names: Column) -> Column:
+        if not len(self.names):
+            return np.zeros(len(names), np.int32)
+        if len(names) == len(self.names) and np.array_equal(names, self.names):
+            return self.counts
+        places = np.searchsorted(self.names, names).clip(max=len(self.names) - 1)
+        return np.where(self.names[places] == names, self.counts[places], 0)
+
+
+def distinct(names: Column) -> Column:
+    return Tally.of(names).names
+
+
+def among(names: Column, known: Column) -> Column:
+    """Tell for each of `names` whether it is one of `known`."""
+    return Tally.of(known).count_of(names) > 0
+
+
+def repeats_in(names: Column) -> int:
+    return len(names) - len(distinct(names))
+
+
+def until_repeat(names: Column) -> int:
+    """Return how many of the first names are all different."""
+    order = np.argsort(names, kind="stable")
+    again = order[1:][names[order[1:]] == names[order[:-1]]]
+    return int(again.min(initial=len(names)))
+
+
+@dataclass
+class Diff:
+    expected: Column
+    observed: Column
+
+    @cached_property
+    def _tallies(self) -> tuple[Tally, Tally]:
+        return Tally.of(self.expected), Tally.of(self.observed)
+
+    @cached_property
+    def lost(self) -> Column:
+        """Each name as many times as it is short."""
+        due, got = self._tallies
+        return np.repeat(due.names, (due.counts - got.count_of(due.names)).clip(min=0))
+
+    @cached_property
+    def repeated(self) -> Column:
+        """Each name as many times as it comes too often. One that was not expected may come once."""
+        due, got = self._tallies
+        return np.repeat(got.names, (got.counts - due.count_of(got.names).clip(min=1)).clip(min=0))
+
+    @cached_property
+    def new(self) -> Column:
+        """The names that were not expected."""
+        due, got = self._tallies
+        return np.compress(due.count_of(got.names) == 0, got.names)
+
+    @property
+    def surplus(self) -> int:
+        """How many deliveries were not expected."""
+        return len(self.repeated) + len(self.new)
+
+    @property
+    def kept(self) -> Column:
+        """The observed rows whose samples were expected."""
+        return np.flatnonzero(self._tallies[0].count_of(self.observed))
+
+    @property
+    def moved(self) -> bool:
+        """Whether the samples that both have come in another order."""
+        expected, observed = self.expected[self._tallies[1].count_of(self.expected) > 0], self.observed[self.kept]
+        length = min(len(expected), len(observed))
+        return not np.array_equal(expected[:length], observed[:length])
+
+    def changed(self, expected_contents: Column, observed_contents: Column) -> Column:
+        """Return the observed rows whose sample was expected, and never comes with the expected contents.
+
+        A repeat that pads an epoch may rightly differ from the first copy.
+        """
+        expected = scrambled(self.expected, "name") + scrambled(expected_contents, "contents")
+        observed = scrambled(self.observed, "name") + scrambled(observed_contents, "contents")
+        intact = self.observed[among(observed, expected)]
+        return np.flatnonzero(among(self.observed, self.expected) & ~among(self.observed, intact))
+
+
+def diff(expected: Column, observed: Column) -> Diff:
+    return Diff(expected, observed)

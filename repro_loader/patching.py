@@ -1,0 +1,86 @@
+"""Reversible replacement of attributes."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib.machinery import PathFinder
+from typing import Any
+
+
+class _AfterImport:
+    """An import finder that has `act` called on one module as soon as that has been run."""
+
+    def __init__(self, name: str, act: Callable[[Any], object]) -> None:
+        self._name, self._act = name, act
+
+    def remove(self) -> None:
+        if self in sys.meta_path:  # A test may have put an earlier list back.
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :] if name == self._name else []
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec and spec.loader:
+            run = spec.loader.exec_module
+            # A package may put another module in its own place.
+            spec.loader.exec_module = lambda module: (run(module), self._act(sys.modules.get(name, module)))
+        return spec
+
+
+class Patches(ExitStack):
+    """Undoes its replacements on exit."""
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        if name in vars(owner):
+            self.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Send calls to `around(original, *args, **kwargs)`. The replacement pickles under the attribute's name."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        if not isinstance(owner, type):
+            replacement.__module__, replacement.__qualname__ = owner.__name__, name
+        self.set(owner, name, replacement)
+
+    def after_import(self, name: str, act: Callable[[Any], object]) -> None:
+        """Call `act(module)` now, or whenever someone else imports the module."""
+        if module := sys.modules.get(name):
+            act(module)
+        else:
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), finder := _AfterImport(name, act))
+            self.callback(finder.remove)
+
+    def wrap_class(self, module: Any, name: str, make: Callable[..., Any], *also: type) -> None:
+        """Send calls of a class that cannot be patched to `make(real, *args, **kwargs)`.
+
+        The stand-in answers `isinstance` as the real class does, and for the classes in `also`. It can be subclassed
+        if the real one can.
+        """
+        real = getattr(module, name)
+        kinds = (real, *also) if isinstance(real, type) else also
+        can_subclass = isinstance(real, type) and real.__flags__ & (1 << 10)  # Py_TPFLAGS_BASETYPE
+
+        def call(cls: type, *args: Any, **kwargs: Any) -> Any:
+            return make(real, *args, **kwargs) if cls is stand_in else type.__call__(cls, *args, **kwargs)
+
+        def is_subclass(cls: type, other: type) -> bool:
+            return issubclass(other, kinds) if cls is stand_in else type.__subclasscheck__(cls, other)
+
+        methods = {
+            "__call__": call,
+            "__subclasscheck__": is_subclass,
+            "__instancecheck__": lambda cls, value: is_subclass(cls, type(value)),
+        }
+        meta = type("StandIn", (type(real) if can_subclass else type,), methods)
+        stand_in: type = meta(name, (real,) if can_subclass else (), {"__module__": module.__name__})
+        self.set(module, name, stand_in)

@@ -1,0 +1,1 @@
+"""Simulate devices, and watch which one is in use."""

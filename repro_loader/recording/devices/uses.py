@@ -1,0 +1,114 @@
+"""Record which device is in use whenever memory is pinned or a device is touched, be it real or simulated."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from repro_loader.history.events import DeviceUse, Loader, NoSuchDevice, PinnedBatch
+from repro_loader.history.values.fields import Scope, leaves
+from repro_loader.patching import Patches
+from repro_loader.recording.callsite import user_site
+from repro_loader.recording.context import emit_once, here
+from repro_loader.recording.devices import visibility
+from repro_loader.recording.devices.calls import COPIES, CURRENT, Call, cuda_index, observing, place_of
+from repro_loader.recording.hooks import Probe
+from repro_loader.recording.torch_private import PARSE_TO, is_pin_thread, worker_place
+
+PINS = "pins memory"
+
+
+class PinningProbe(Probe):
+    name = "pinning"
+
+    def batch_leaves(self, loader: Loader, batch: Any) -> None:
+        if loader.pins and here.devices:
+            _note_pinned_batch(batch)
+
+
+def _note_pinned_batch(batch: Any) -> None:
+    unpinned = [
+        path
+        for path, leaf in leaves(batch, Scope(version=1))  # torch pins no attribute of a container or a tensor
+        if isinstance(leaf, torch.Tensor)
+        and leaf.device.type == "cpu"
+        and leaf.layout == torch.strided
+        and leaf.numel()
+        and not path.endswith("batch_sizes")  # a PackedSequence keeps these on the CPU
+        and not (leaf.is_pinned() or place_of(leaf))
+    ]
+    emit_once(PinnedBatch(unpinned[:4], type(batch).__name__))
+
+
+@contextmanager
+def watching_devices() -> Iterator[None]:
+    current_device = torch.cuda.current_device
+
+    def note_if_absent(index: int | None) -> None:
+        if index is not None and index >= (count := torch.cuda.device_count()):
+            emit_once(NoSuchDevice(index, count, user_site()))
+
+    def select(original: Any, device: Any) -> Any:
+        visibility.current.settle()
+        if worker_place()[0] is None:
+            note_if_absent(cuda_index(device))
+        return in_workers(original, device)
+
+    def note(action: str, index: int = CURRENT) -> None:
+        if worker_place()[0] is not None:  # asking for the current device would itself fail in a forked worker
+            emit_once(DeviceUse(action, -1, user_site()))
+            return
+        visibility.current.settle()
+        if index == CURRENT:
+            index = getattr(threading.current_thread(), "loaders_device", CURRENT)
+        index = current_device() if index == CURRENT else index
+        note_if_absent(index)
+        if names := visibility.current.chosen:
+            index = int(names[index]) if index < len(names) and names[index].isdigit() else here.rank
+        emit_once(DeviceUse(action, index, user_site()))
+
+    def always(action: str) -> Callable[..., Any]:
+        def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+            index = cuda_index(kwargs.get("device", args[0] if args else None))
+            note(action, CURRENT if index is None else index)
+            return original(*args, **kwargs)
+
+        return call
+
+    def observe(call: Call) -> None:
+        if call.pins:
+            note(PINS)
+        elif (index := call.device) is not None and call.function not in (torch.device, PARSE_TO):
+            note("copies to the device" if call.function in COPIES else "allocates on the device", index)
+        elif worker_place()[0] is not None and call.is_on_a_device and call.reads_values:
+            note("uses a tensor that is on the device")
+
+    def in_workers(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if worker_place()[0] is not None:
+            note("selects a device")
+        return original(*args, **kwargs)
+
+    def start_thread(original: Any, thread: Any) -> None:
+        """Before 2.7 torch selects no device in its own pin thread, and no user could mend that."""
+        if is_pin_thread(thread):
+            thread.loaders_device = current_device()
+        original(thread)
+
+    def ask(original: Any) -> Any:
+        if not visibility.asks_nvml():
+            visibility.current.settle()
+        return original()
+
+    with Patches() as patches, observing(observe):
+        patches.wrap(threading.Thread, "start", start_thread)
+        patches.wrap(torch.cuda, "is_available", ask)
+        patches.wrap(torch.cuda, "synchronize", always("synchronizes"))
+        if here.devices == "simulated":  # the real class is also called to wrap streams that exist already
+            patches.wrap_class(torch.cuda, "Stream", always("makes a stream"))
+        patches.wrap(torch.cuda, "set_device", select)
+        patches.wrap(torch.cuda, "current_device", in_workers)
+        yield

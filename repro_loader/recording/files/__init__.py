@@ -1,0 +1,1 @@
+"""Watch what a run writes, loads and imports."""

@@ -1,0 +1,1 @@
+"""Watch loaders, their fetches and single samples."""

@@ -1,0 +1,1 @@
+"""Watch random generators, and other inputs that differ from run to run."""

@@ -1,0 +1,85 @@
+"""See which outside inputs the pipeline reads: OS entropy, the clock, process ids."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import date
+from types import FrameType
+from typing import Any
+
+from repro_loader.history.events import OutsideInput
+from repro_loader.recording.callsite import callers, first_caller, location, origin
+from repro_loader.recording.context import emit_once, here
+from repro_loader.recording.hooks import Probe
+from repro_loader.recording.randomness.generator_kinds import TorchGenerator
+from repro_loader.settings.perturbations import WatchInputs
+
+ENTROPY = "OS entropy"
+_ADDRESS = "an object's address"
+_CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
+_FUNCTIONS = {
+    os.urandom: ENTROPY,
+    os.getpid: "the process id",
+    os.getppid: "the process id",
+    threading.get_ident: "the thread id",
+    id: _ADDRESS,
+    **{getattr(time, name + unit): "the clock" for name in _CLOCKS for unit in ("", "_ns")},
+    **dict.fromkeys((time.localtime, time.gmtime, time.strftime), "the clock"),
+}
+# These pass on what they read; other modules of Python and torch read it for their own housekeeping.
+_RELAYS = ("random", "secrets", "uuid", "numpy.random", "torch.random")
+
+_unobserved = False
+
+
+def _note(source: str) -> None:
+    frame = first_caller(*_RELAYS)
+    if frame is None or _unobserved:
+        return
+    whose = origin(frame.f_code.co_filename)
+    importing = whose == "library" and any("importlib" in outer.f_code.co_filename for outer in callers())
+    if whose == "user" or (whose == "library" and not importing and source != _ADDRESS):
+        emit_once(OutsideInput(source, location(frame), whose == "library"))
+
+
+def note_entropy() -> None:
+    if here.scenario.has(WatchInputs):
+        _note(ENTROPY)
+
+
+@contextmanager
+def unobserved(condition: bool = True) -> Iterator[None]:
+    global _unobserved
+    before, _unobserved = _unobserved, _unobserved or condition
+    try:
+        yield
+    finally:
+        _unobserved = before
+
+
+def _on_call(frame: FrameType, event: str, function: Any) -> None:
+    if event != "c_call" or origin(frame.f_code.co_filename) == "harness":
+        return
+    owner = function.__self__
+    if function in _FUNCTIONS:
+        _note(_FUNCTIONS[function])
+    elif isinstance(owner, type) and issubclass(owner, date) and function.__name__ in ("now", "utcnow", "today"):
+        _note("the clock")
+    elif isinstance(owner, TorchGenerator) and function.__name__ == "seed":
+        _note(ENTROPY)
+
+
+class InputProbe(Probe):
+    name = "sources"
+    wanted_by = WatchInputs
+
+    def rank_begins(self, lasting: ExitStack) -> None:
+        # A profiler sees these calls however the user imported them.
+        for set_profiler in (sys.setprofile, threading.setprofile):
+            set_profiler(_on_call)
+            lasting.callback(set_profiler, None)

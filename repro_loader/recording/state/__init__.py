@@ -1,0 +1,1 @@
+"""Watch what loading does to stored data and to shared handles."""

@@ -1,0 +1,1 @@
+"""Watch locks and sections, and inject delays."""

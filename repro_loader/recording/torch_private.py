@@ -1,0 +1,262 @@
+"""Every use of a private name of torch. `self_test` tries the hooks on versions that we have not."""
+
+from __future__ import annotations
+
+import atexit
+import copy
+import multiprocessing
+import sys
+from abc import ABCMeta
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.utils import data
+from torch.utils.data import DataLoader, dataloader, get_worker_info
+
+from repro_loader.patching import Patches
+
+PARSE_TO = getattr(torch._C._nn, "_parse_to", None)  # reads the arguments of `Module.to`
+
+Around = Callable[[Callable[[], Any]], Any]  # runs around each `next` of a pass
+
+_FETCHERS = ("_utils.fetch._MapDatasetFetcher", "_utils.fetch._IterableDatasetFetcher")
+
+
+def worker_place() -> tuple[int | None, int]:
+    """Return this process's worker id, or None, and the number of workers."""
+    info = get_worker_info()
+    info = getattr(info, "actual", info)  # Inside a ShardedStream, a stream is told that it is the only worker.
+    return (info.id, info.num_workers) if info else (None, 0)
+
+
+class Fetcher:
+    """A view of the object that loads and collates one batch at a time."""
+
+    def __init__(self, real: Any, fetch: Any) -> None:
+        self._real, self._fetch = real, fetch
+        self.dataset = real.dataset
+        self.collate = real.collate_fn
+        self.batched: bool = real.auto_collation
+        self.stream = getattr(real, "dataset_iter", None)
+
+    def fetch(self, indices: Any, source: Any, collate: Callable[[Any], Any]) -> Any:
+        """Fetch from `source`, if given, in place of the dataset or its iterator.
+
+        The stand-ins last for this call only, since torchdata compares these attributes by identity when it saves.
+        """
+        name = "dataset" if self.stream is None else "dataset_iter"
+        original = getattr(self._real, name)
+        if source is not None:
+            source.original = original
+            setattr(self._real, name, source)
+        self._real.collate_fn = collate
+        try:
+            return self._fetch(self._real, indices)
+        finally:
+            setattr(self._real, name, original)
+            self._real.collate_fn = self.collate
+
+
+def hook_fetchers(
+    patches: Patches, before: Callable[[Any, Any], bool], make: Callable[[Fetcher], Callable[[Fetcher, Any], Any]]
+) -> None:
+    """Where `before(dataset, collate)` agrees, route a new fetcher's fetches through the function that `make` gives."""
+
+    def create_fetcher(original: Any, kind: Any, dataset: Any, batched: Any, collate: Any, *rest: Any) -> Any:
+        wanted = before(dataset, collate)
+        real = original(kind, dataset, batched, collate, *rest)
+        real.observed_fetch = make(Fetcher(real, None)) if wanted else None
+        return real
+
+    def fetch(original: Any, real: Any, indices: Any) -> Any:
+        observed = getattr(real, "observed_fetch", None)
+        return observed(Fetcher(real, original), indices) if observed else original(real, indices)
+
+    patches.wrap(dataloader._DatasetKind, "create_fetcher", create_fetcher)
+    for kind in attrgetter(*_FETCHERS)(data):
+        patches.wrap(kind, "fetch", fetch)
+
+
+def _observer_name(patches: Patches) -> str:
+    return f"observed_next_{id(patches)}"  # Discovery and the probes may both be at work in one process.
+
+
+def hook_early_pass(patches: Patches, loader: Any, begin: Callable[[DataLoader[Any]], Around | None]) -> None:
+    """torchdata makes an iterator early for `state_dict`, so `hook_passes` may not have seen that pass start."""
+    if vars(loader).get("_initial_iter_for_state_dict"):
+        setattr(loader._iterator, _observer_name(patches), begin(loader))
+
+
+def hook_passes(patches: Patches, begin: Callable[[DataLoader[Any]], Around | None]) -> None:
+    """Call `begin(loader)` as each pass starts. What it returns runs around each `next` of that pass."""
+    name = _observer_name(patches)
+
+    def initialise(original: Any, iterator: Any, loader: Any) -> None:
+        setattr(iterator, name, begin(loader))
+        original(iterator, loader)
+
+    def reset(original: Any, iterator: Any, loader: Any, first_iter: bool = False) -> None:
+        if not first_iter:
+            setattr(iterator, name, begin(loader))
+        original(iterator, loader, first_iter)
+
+    def advance(original: Any, iterator: Any) -> Any:
+        around = getattr(iterator, name, None)
+        return around(lambda: original(iterator)) if around else original(iterator)
+
+    patches.wrap(dataloader._BaseDataLoaderIter, "__init__", initialise)
+    patches.wrap(dataloader._BaseDataLoaderIter, "_reset", reset)
+    patches.wrap(dataloader._BaseDataLoaderIter, "__next__", advance)
+
+
+@dataclass
+class Requests:
+    """The batches of indices that one pass has asked its sampler for."""
+
+    limit: int | None  # the pass ends after so many, which spares its workers the prefetching of more
+    made: list[Any] = field(default_factory=list)
+
+    @property
+    def cut_short(self) -> bool:
+        return self.limit is not None and len(self.made) > self.limit
+
+
+def hook_indices(patches: Patches, watch: Callable[[DataLoader[Any]], Requests | None]) -> None:
+    """Keep each pass's requests in what `watch(loader)` gives."""
+
+    def next_index(original: Any, iterator: Any) -> Any:
+        if (requests := iterator.observed_requests) is None:
+            return original(iterator)
+        if not requests.cut_short:
+            requests.made.append(copy.copy(indices := original(iterator)))
+        if requests.cut_short:
+            raise StopIteration
+        return indices
+
+    def begin(original: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        iterator.observed_requests = watch(loader)
+        original(iterator, loader, *args, **kwargs)
+
+    patches.set(dataloader._BaseDataLoaderIter, "observed_requests", None)
+    patches.wrap(dataloader._BaseDataLoaderIter, "_next_index", next_index)
+    patches.wrap(dataloader._BaseDataLoaderIter, "__init__", begin)
+    patches.wrap(dataloader._BaseDataLoaderIter, "_reset", begin)
+
+
+def was_cut_short(iterator: Any) -> bool:
+    return bool((requests := getattr(iterator, "observed_requests", None)) and requests.cut_short)
+
+
+def requested_indices(iterator: Any) -> Iterator[Any]:
+    """Yield the batches of indices that a pass has requested, then those that it still would."""
+    if requests := getattr(iterator, "observed_requests", None):
+        yield from requests.made
+        yield from iterator._sampler_iter
+
+
+def dataset_of(iterator: Any) -> Any:
+    return iterator._dataset
+
+
+def batches_yielded(iterator: Any) -> int:
+    return int(iterator._num_yielded)
+
+
+def is_loader_iterator(value: Any) -> bool:
+    return isinstance(value, getattr(dataloader, "_BaseDataLoaderIter", ()))
+
+
+def inside_loader() -> bool:
+    """Tell whether this thread is inside a DataLoader's own machinery."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_globals is not vars(dataloader):
+        frame = frame.f_back
+    return frame is not None
+
+
+def forget_ended_workers() -> None:
+    """torch 2.11 keeps each persistent worker of a pinning loader, and so its pipes, in an exit handler."""
+    kind = getattr(dataloader, "_MultiProcessingDataLoaderIter", None)
+    if handler := getattr(kind, "_clean_up_worker", None):
+        atexit.unregister(handler)
+
+
+def declare_a_stream(kind: type) -> None:
+    """Before torch 2.6, importing the compiler asserts that streams and events have these abstract bases."""
+    for name in ("_StreamBase", "_EventBase"):
+        if isinstance(base := getattr(sys.modules.get("torch._streambase"), name, None), ABCMeta):
+            base.register(kind)
+
+
+def hook_device_names(patches: Patches, replace: Callable[[Any], Any]) -> None:
+    """Replace the device that tensors are loaded to, and the default one. A function mode sees neither."""
+    from torch.utils import _device
+
+    patches.wrap(
+        torch.serialization, "default_restore_location", lambda real, storage, place: real(storage, replace(place))
+    )
+    patches.wrap(_device.DeviceContext, "__init__", lambda real, context, device: real(context, replace(device)))
+
+
+def hook_training(patches: Patches, call_module: Callable[..., Any], note_backward: Callable[[], None]) -> None:
+    """Torch's public hooks for all modules get no keyword arguments, and none sees every backward pass."""
+
+    def run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
+        note_backward()
+        return original(*args, **kwargs)
+
+    patches.wrap(torch.nn.Module, "_call_impl", call_module)
+    patches.wrap(torch.autograd, "_engine_run_backward", run_backward)
+
+
+def skip_backward_passes(patches: Patches) -> None:
+    patches.wrap(torch.autograd, "_engine_run_backward", lambda *args, **kwargs: None)
+
+
+def is_pin_thread(thread: Any) -> bool:
+    return getattr(getattr(thread, "_target", None), "__name__", "") == "_pin_memory_loop"
+
+
+def has_lost_cuda_by_a_fork() -> bool:
+    return bool(getattr(torch.cuda, "_is_in_bad_fork", bool)())
+
+
+def start_method(loader: DataLoader[Any]) -> str:
+    return str((loader.multiprocessing_context or multiprocessing).get_start_method())
+
+
+def quiet_length(sized: Any) -> int:
+    """Return `len(sized)` without arming the warning that a DataLoader gives when a stream runs longer."""
+    armed = getattr(sized, "__dict__", {}).get("_IterableDataset_len_called", False)
+    length = len(sized)
+    if armed is not False:
+        sized._IterableDataset_len_called = armed
+    return length
+
+
+@contextmanager
+def live_workers_set_aside(loader: Any) -> Iterator[None]:
+    """Take a loader's iterator from it for a while. A copy without it would run the loader's `__del__`."""
+    attributes = vars(loader) if issubclass(type(loader), DataLoader) else {}
+    # torchdata makes its iterator early for `state_dict`, and then expects to find it.
+    blanks = {"_iterator": None, "_initial_iter_for_state_dict": False}
+    live = {name: attributes[name] for name in blanks if name in attributes}
+    attributes.update({name: blanks[name] for name in live})
+    try:
+        yield
+    finally:
+        attributes.update(live)
+
+
+def override_workers(loader: DataLoader[Any], workers: int) -> None:
+    """Give a finished loader another worker count, and the process's default start method."""
+    vars(loader).update(num_workers=workers, prefetch_factor=(loader.prefetch_factor or 2) if workers else None)
+    context = loader.multiprocessing_context
+    if not workers or type(context).__module__.startswith("multiprocessing."):  # MONAI has one that makes threads.
+        loader.multiprocessing_context = None
+    if not workers:
+        vars(loader).update(persistent_workers=False, timeout=0)
