@@ -7,7 +7,7 @@ from repro_loader.checks.evidence import Evidence
 from repro_loader.history.events import DataParallel
 from repro_loader.history.passes import Pass
 
-_HALVED = 1.4  # A global batch that is divided among ranks shrinks by a factor of two at least.
+_HALVED = 1.4  # An epoch or a batch that is divided among ranks shrinks by a factor of two at least.
 SINGLE_GPU = (
     "every rank delivers all the data, as a single-GPU pipeline would; "
     "if it is meant for several ranks, pass ranks= (--ranks 1,2)"
@@ -21,17 +21,20 @@ def ignores_ranks(evidence: Evidence) -> bool:
         return False
     if evidence.showing(DataParallel) or evidence.baseline.is_distributed or not evidence.baseline.epochs:
         return False
-    pairs = [pair for pair in evidence.pairs(ranks=evidence.baseline.scenario.ranks) if evidence.owes_proof(pair[1])]
-    pairs = [
-        (one, several)
-        for one, several in pairs
-        if several.epochs and several.scenario.workers == pairs[0][0].scenario.workers
+    baseline = evidence.baseline
+    runs = [each for each in evidence.comparable if each.is_distributed and each.epochs and evidence.owes_proof(each)]
+    runs = [
+        each for each in runs if each.scenario.workers == runs[0].scenario.workers and not each.scenario.perturbations
     ]
-    passes = [(one.epochs[0][0], each) for one, several in pairs for each in several.epochs[0]]
-    if not passes:
+    if not runs or any(
+        _HALVED * each.volume < baseline.epochs[0][0].volume for trace in runs for each in trace.epochs[0]
+    ):
         return False
+    if not (alone := evidence.ask(runs[0].scenario.but(ranks=baseline.scenario.ranks))) or not alone.epochs:
+        return False
+    passes = [(alone.epochs[0][0], each) for trace in runs for each in trace.epochs[0]]
     # Ranks that are seeded apart differ by our doing.
-    compared = [pair for pair in passes if evidence.baseline.scenario.seeding == "same" or pair[1].rank == 0]
+    compared = [pair for pair in passes if baseline.scenario.seeding == "same" or pair[1].rank == 0]
     if not any(pass_difference(*pair) for pair in compared):
         return all(_have_one_shape(*pair) for pair in passes)
     # Contents prove nothing where they differ between any two runs, or where draws make them.

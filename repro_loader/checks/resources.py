@@ -46,7 +46,7 @@ def _leak(evidence: Evidence) -> Statements:
         if not trace.completed or trace.scenario.epochs > CENSUSES:
             continue
         growing = {censuses[0].moment for censuses in _series(trace) if _growth(trace, censuses)}
-        if _may_be_stranded(trace) and (evidence.baseline.truncated or not growing):
+        if _may_be_stranded(trace) and (not growing or not evidence.plain or evidence.baseline.truncated):
             yield Blind("leak", "its passes were cut short, and so never got to clean up; raise max_batches=")
             continue
         # What each epoch leaves behind, each loader does too, so the epoch is the nearer cause.

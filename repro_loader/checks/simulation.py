@@ -24,7 +24,11 @@ def is_the_simulations(evidence: Evidence, trace: Trace) -> bool:
 def needs_devices(evidence: Evidence, trace: Trace) -> bool:
     """Tell whether a run with no devices fails each time, and gets further with simulated ones."""
     scenario = trace.scenario
-    if scenario.simulate or trace.of(Devices):
+    if scenario.simulate or trace.of(Devices) or scenario.has(Rerun):
+        return False
+    # The smallest run that fails so answers for the others, unless it is excused and they must run with devices.
+    first = next(each for each in evidence.traces if fails_alike(trace, each) and not each.scenario.is_experiment)
+    if first is not trace and not needs_devices(evidence, first):
         return False
     if not trace.of(Failure)[0].is_apart_from_devices:
         evidence.ask(scenario.but(simulate=True))

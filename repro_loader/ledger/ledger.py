@@ -190,7 +190,9 @@ class Ledger:
         length = fair // table.batch * table.batch if is_dealt_evenly else int(_FAIR_SHARE * fair)
         window = got.first([length] * len(got.sizes))
         first, whole = window.against(due), with_slack(got.against(due), got, self.policy)
-        repeated, lost = first.repeated, whole.lost
+        # A reader with a small share may have begun again even so.
+        early, lost = min(window.own_repeats, first.repeated.low), whole.lost
+        repeated = first.repeated._replace(low=first.repeated.low - early, high=first.repeated.high - early)
         if not (length and min(got.sizes, default=0) >= 2 * fair and got.has_every_reader_begun_again()):
             repeated, lost = repeated.left_open(UNREAD), Bounds(0, lost.high, UNREAD)
         allowed = 0 if is_dealt_evenly else min(got.tail - 1, int(_MOST_SLACK * len(window))) + got.noise
@@ -203,7 +205,11 @@ class Ledger:
     def _of_readers(self, trace: Trace, got: Entry, usual: Entry) -> Account:
         """An endless stream is judged on what was read. A long one could still go wrong in the rest."""
         account = got.beside(usual)
-        return account if trace.is_endless else account.but(repeated=account.repeated.left_open(UNREAD))
+        return (
+            account
+            if trace.is_endless or account.repeated.doubt
+            else account.but(repeated=account.repeated.left_open(UNREAD))
+        )
 
     def _of_draws(self, trace: Trace, epoch: int, got: Entry) -> Account:
         usual = self.usual(epoch)
@@ -219,7 +225,7 @@ class Ledger:
             if (shared := one.beside(other)).has_overlap and (one is got or self.draws_each_batch):
                 return shared.but(lost=lost)
         repeated = NONE
-        if len(got.sizes) > 1 and not rows.could_tell_twins(usual_rows):
+        if len(got.sizes) > 1 and (rows.with_equal_starts or not (has_names or self.draws_each_batch)):
             repeated = NONE.left_open(self.identity.doubt or _TOO_FEW)
         elif self.draws_each_batch and _are_out_of_step_in_one_stream(trace):
             repeated = NONE.left_open(_OUT_OF_STEP)

@@ -119,6 +119,7 @@ class Samples(Entry):
             Bounds(lost, max(lost, len(change.lost) - dropped), _OTHER_SAMPLES),
             Bounds.exactly(repeated),
             gaps=partial(self._gaps, due),
+            noun="batch" if self.identity.view is View.BATCHES and self.identity.doubt else "sample",
             repeats=lambda: self.holders(change.repeated) if self.identity.reliable else self._gaps(due),
         )
         if doubt := self.identity.doubt:
@@ -140,31 +141,31 @@ class Samples(Entry):
         witness = partial(window.holders, diff(names[:0], names).repeated)
         return Account(len(names), UNKNOWN, repeated, repeats=witness, basis=Basis.READERS)
 
-    def twins(self, usual: Samples) -> tuple[Reader, Reader] | None:
-        """Find two readers that begin with the very same samples, beyond chance and beyond the copies in the data."""
+    @cached_property
+    def with_equal_starts(self) -> tuple[Reader, Reader, Column] | None:
+        """Two readers that begin with the very same samples, and those."""
         seen: dict[bytes, Reader] = {}
         for reader, rows in self.rows_by_reader.items():
             start = self.names[rows[:_COMPARED_FOR_COPIES]]
-            twin = seen.setdefault(start.tobytes(), reader)
-            if twin != reader and self._could_tell_twins(usual, len(start)):
-                return None if usual.begins_with_two_of(start) else (twin, reader)
+            if (twin := seen.setdefault(start.tobytes(), reader)) != reader:
+                return twin, reader, start
         return None
 
-    def begins_with_two_of(self, names: Column) -> bool:
+    def twins(self, usual: Samples) -> tuple[Reader, Reader] | None:
+        """Return such readers if neither chance nor copies in the data explain them."""
+        if not self.with_equal_starts:
+            return None
+        (one, other, start), known = self.with_equal_starts, Tally.of(usual.names)
+        are_telling = self.identity.is_exact or len(known.names) >= FEWEST_IDS or is_telling(usual.names)
+        collision = float(((known.counts / max(1, known.counts.sum())) ** 2).sum())
+        is_beyond_chance = chance.too_many(len(start), len(start), collision, occasions=math.comb(len(self.sizes), 2))
+        return (one, other) if are_telling and is_beyond_chance and not usual._begins_with_two_of(start) else None
+
+    def _begins_with_two_of(self, names: Column) -> bool:
         """Data that holds each sample twice in a row is rightly dealt out to two readers alike."""
         half = distinct(names[: min(len(names), len(self.names) // 2) // 2])
         start = self.names[: 2 * len(names)]
         return 4 * len(half) >= min(len(names), len(start) // 2) and bool((Tally.of(start).count_of(half) > 1).all())
-
-    def could_tell_twins(self, usual: Samples) -> bool:
-        return self._could_tell_twins(usual, min([*self.sizes, _COMPARED_FOR_COPIES]))
-
-    def _could_tell_twins(self, usual: Samples, length: int) -> bool:
-        known = Tally.of(usual.names)
-        if not (self.identity.is_exact or len(known.names) >= FEWEST_IDS or is_telling(usual.names)):
-            return False
-        collision = float(((known.counts / max(1, known.counts.sum())) ** 2).sum())
-        return chance.too_many(length, length, collision, occasions=math.comb(len(self.sizes), 2))
 
     def going_on_from(self, unbroken: Samples) -> Account:
         expected, observed = (each.names[np.argsort(each.table.steps(), kind="stable")] for each in (unbroken, self))

@@ -44,9 +44,10 @@ def test_how_much_was_read_and_in_what_detail_makes_no_difference(length):
     assert compare.batch_difference(Pipeline().run(run()), Pipeline().run(run(**length))) is None
 
 
-def test_epochs_after_one_that_was_cut_short_are_not_compared():
+def test_epochs_after_one_that_was_cut_short_are_compared_only_without_workers():
     later = Pipeline(fields=lambda at, value: {"id": value + at.epoch})
-    assert difference(Pipeline(), later, run(epochs=2, max_batches=2)) is None
+    assert difference(Pipeline(), later, run(1, 1, epochs=2, max_batches=2)) is None
+    assert "epoch 1" in difference(Pipeline(), later, run(epochs=2, max_batches=2))[0]
     assert "epoch 1" in difference(Pipeline(), later, run(epochs=2, max_batches=2, skim=6))[0]
 
 

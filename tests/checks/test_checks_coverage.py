@@ -187,7 +187,7 @@ def test_a_single_gpu_stream_may_drop_a_partial_batch_for_each_worker(size, sing
 @recorded_and_swept
 @pytest.mark.parametrize(
     "draws",
-    [lambda epoch: [0, 0, 1, 5, 5, 5, 7, 2, 2, 9, 0, 1], lambda epoch: ALL[epoch * 2 :][:11]],
+    [lambda epoch: [0, 0, 1, 5, 5, 5, 7, 2, 2, 9, 0, 1], lambda epoch: ALL[epoch * 4 :][:8]],
     ids=["replacement", "a window that moves"],
 )
 def test_a_smallest_run_that_is_irregular_by_design_means_any(draws, length):
@@ -210,9 +210,11 @@ def test_ranks_that_overlap_fail_even_in_the_smallest_run(length):
 
 
 @recorded_and_swept
-@pytest.mark.parametrize(("kept", "found"), [(10, {}), (11, {"missing-samples": "error"})])
-def test_a_sampler_may_keep_to_a_part_of_the_dataset_but_a_lost_tail_is_not_exact(kept, found, length):
-    assert coverage(Pipeline(lambda at, values: values[:kept]), run(**length), coverage="exact").found == found
+@pytest.mark.parametrize("policy", ["exact", "padded", "dropped"])
+def test_any_policy_but_auto_is_held_against_the_datasets_length(policy, length):
+    half = Pipeline(lambda at, values: values[:6])
+    coverage(half, run(**length), coverage=policy).only("missing-samples", "6 of the 12")
+    assert coverage(half, run(**length)).found == {}
 
 
 def test_workers_that_copy_each_other_fail_under_any_policy():
@@ -269,7 +271,7 @@ def test_a_member_that_is_due_ten_samples_must_contribute(drawn, idle, length):
         fact = result.only("missing-samples", "Member 1 of the ConcatDataset never contributes")
         assert length or fact.witness == ["never delivered: 10 to 19"]
     else:
-        assert result.passed(*NAMES)
+        assert result.found == {}
 
 
 def test_a_gap_is_not_given_names_from_beyond_a_subset():
@@ -301,18 +303,22 @@ def test_a_repeat_is_not_excused_by_drop_last_where_samples_have_names():
 
 def test_members_cannot_be_judged_from_samples_without_an_index():
     mixture = Pipeline(size=20, stream=True, loader=lambda at: {"parts": [20], "members": [[0, 0, 10], [1, 10, 20]]})
-    assert coverage(mixture, run()).passed(*NAMES)
+    assert coverage(mixture, run(), run(1, 2)).passed(*NAMES)
 
 
 # What identifies a sample
 
 
 def test_ranks_with_random_samples_may_each_number_a_share_of_their_own():
-    own_shares = Pipeline(everything, noise=FRESH_NOISE, fields=lambda at, value: {})
+    own_shares = Pipeline(lambda at, values: values[: 12 // at.ranks], noise=FRESH_NOISE, fields=lambda at, value: {})
+    own_shares.loader = lambda at: {"size": 12 // at.ranks, "parts": [12 // at.ranks]}
     result = coverage(own_shares, run(2, epochs=2))
     assert (result.found, "only counts" in result.notes) == ({}, True)
-    own_shares.share = by_rank(ALL[:8], ALL[4:])
-    coverage(own_shares, run(2, epochs=2)).only("shard-overlap")
+
+
+def test_random_samples_with_no_sampler_overlap_where_only_two_ranks_were_asked_for():
+    pipeline = Pipeline(everything, noise=FRESH_NOISE, fields=lambda at, value: {})
+    coverage(pipeline, run(2, epochs=2), ranks=(2,)).only("shard-overlap", "12 deliveries are repeats")
 
 
 def test_batches_with_no_sample_boundaries_need_a_key():
@@ -409,11 +415,15 @@ def test_drop_last_may_leave_no_batch_for_each_of_several_ranks():
     assert coverage(Pipeline(size=2, drop_last=True)).passed(*NAMES)
 
 
-def test_with_one_rank_count_alone_only_the_dataset_says_what_is_missing():
+def test_with_one_rank_count_alone_the_dataset_or_a_single_reader_says_what_is_missing():
     shares = by_rank(ALL[:5], ALL[5:10])
     coverage(Pipeline(shares), run(2), coverage="exact").only("missing-samples")
-    result = coverage(Pipeline(shares, stream=True), run(2), coverage="exact")
-    assert (result.passed("shard-overlap"), "one rank count" in result.why_unchecked("missing-samples")) == (True, True)
+    stream = Pipeline(shares, stream=True)
+    fact = coverage(stream, run(2), coverage="exact").only("missing-samples", "2 of the 12")
+    assert scenarios_of(fact) == [run(2), run(control=True)]
+    assert "nothing shows what all the data is" in judged("coverage", stream.run(run(2))).why_unchecked(
+        "missing-samples"
+    )
 
 
 @recorded_and_swept
@@ -423,7 +433,8 @@ def test_a_subset_that_is_the_same_in_every_epoch_is_all_the_data(length):
 
     runs = run(epochs=2, **length), run(2, epochs=2, **length)
     result = coverage(subset(lambda at: 0), *runs)
-    assert (result.passed(*NAMES), "keeps to 16 of the dataset's samples" in result.notes) == (True, True)
+    assert result.passed(*NAMES)
+    assert "on the 16 of the dataset's 40 samples" in result.verdict.checks["missing-samples"].part
     coverage(subset(lambda at: at.rank), *runs).only("shard-overlap")
 
 
@@ -453,15 +464,48 @@ def padded_buckets(seed=lambda at: 0, kept=lambda at: 4, offset=lambda at: 0, pa
 def test_buckets_that_are_each_padded_still_owe_every_sample(length):
     runs = run(epochs=2, **length), run(2, epochs=2, **length)
     result = coverage(padded_buckets(), *runs)
-    assert (result.passed(*NAMES), "repeats were allowed and gaps were not" in result.notes) == (True, True)
-    coverage(padded_buckets(seed=lambda at: at.rank), *runs).only("shard-overlap", "60 samples, and repeats others")
+    assert (result.passed(*NAMES), "as much padding was allowed" in result.notes) == (True, True)
+    coverage(padded_buckets(seed=lambda at: at.rank), *runs).only("missing-samples", "of the 60 samples")
     coverage(padded_buckets(kept=lambda at: 5 - at.ranks), *runs).only("missing-samples", "15 of the 60 samples.")
     assert coverage(padded_buckets(seed=lambda at: at.rank), *runs, coverage="any").passed(*NAMES)
 
 
 def test_more_ranks_may_need_more_padding():
-    pipeline = padded_buckets(padding=lambda at: 1 if at.ranks == 1 else 9)
+    pipeline = padded_buckets(padding=lambda at: 1 if at.ranks == 1 else 3)
     assert coverage(pipeline, run(epochs=2), run(2, epochs=2)).passed(*NAMES)
+
+
+def test_some_repeats_in_the_smallest_run_do_not_excuse_any_number():
+    pipeline = padded_buckets(padding=lambda at: 1 if at.ranks == 1 else 13)
+    coverage(pipeline, run(epochs=2), run(2, epochs=2)).only("shard-overlap", "52 deliveries are repeats")
+
+
+def test_an_epoch_that_grows_is_not_taken_for_draws():
+    def curriculum(seed):
+        return Pipeline(lambda at, values: dealt(at, shuffled(values[: 24 * (at.epoch + 1)], seed(at))), size=96)
+
+    runs = run(epochs=2), run(2, epochs=2)
+    assert coverage(curriculum(lambda at: at.epoch), *runs).passed(*NAMES)
+    coverage(curriculum(lambda at: at.rank), *runs).only("shard-overlap")
+
+
+@pytest.mark.parametrize("length", [{}, {"max_batches": 12}])
+def test_a_pipeline_that_follows_the_rank_is_not_taken_for_a_single_gpu_one(length):
+    pipeline = Pipeline(everything, size=48, shuffle=lambda at: at.rank)
+    result = coverage(pipeline, run(**length), run(2, **length))
+    assert result.found or "single-GPU" not in result.why_unchecked("shard-overlap")
+    assert length or result.only("shard-overlap")
+
+
+def test_copies_of_a_pipeline_that_never_repeats_are_still_single_gpu_ones():
+    pipeline = Pipeline(everything, shuffle=lambda at: (at.rank, at.ranks, at.attempt))
+    assert "single-GPU" in coverage(pipeline).why_unchecked(*NAMES)
+
+
+@pytest.mark.parametrize("length", [{}, {"max_batches": 20}])
+def test_data_that_holds_each_sample_twice_may_give_two_ranks_the_same(length):
+    twice = Pipeline(stream=True, size=200, fields=lambda at, value: {"text": value // 2})
+    assert coverage(twice, run(**length), run(2, **length), ranks=(1, 2)).found == {}
 
 
 def test_padded_buckets_of_other_samples_prove_no_coverage():
@@ -471,7 +515,7 @@ def test_padded_buckets_of_other_samples_prove_no_coverage():
 
 def test_ranks_that_deliver_the_very_same_padded_buckets_are_copies():
     copies = Pipeline(lambda at, values: shuffled(values, at.epoch) + values[:4], size=60)
-    coverage(copies, run(epochs=2), run(2, epochs=2), ranks=(1, 2)).only("shard-overlap", "very same samples")
+    coverage(copies, run(epochs=2), run(2, epochs=2), ranks=(1, 2)).only("shard-overlap", "are repeats")
 
 
 def test_draws_that_reach_every_sample_by_their_number_owe_none():
@@ -525,12 +569,12 @@ def test_a_loop_that_counts_steps_may_go_through_its_share_again():
         return Pipeline(lambda at, values: (share(at, values) * at.ranks)[:12], built={"kind": "loop"})
 
     assert coverage(loop(dealt), ranks=(1, 2)).passed(*NAMES)
-    coverage(loop(lambda at, values: values[:: at.ranks]), ranks=(1, 2)).only("shard-overlap", "Within the first pass")
+    coverage(loop(lambda at, values: values[:: at.ranks]), ranks=(1, 2)).only("shard-overlap", "In the first pass")
 
 
 def test_an_iterator_owes_no_second_epoch():
     once = Pipeline(lambda at, values: values * (at.epoch == 0), stream=True, built={"single_use": True})
-    assert coverage(once, run(epochs=2)).passed(*NAMES)
+    assert coverage(once, run(epochs=2), run(2, epochs=2)).passed(*NAMES)
 
 
 def test_a_count_that_was_asked_for_and_refused_leaves_coverage_unchecked():
@@ -622,9 +666,8 @@ def by_local_rank(at, values):
 
 def test_a_fault_on_several_nodes_alone_is_a_warning_unless_they_were_asked_for():
     runs = run(), run(4, nodes=2)
-    for strict in (False, True):
-        fact = coverage(Pipeline(by_local_rank), *runs, strict=strict).only("shard-overlap", severity="warning")
-        assert "several nodes" in fact.circumstance.remark
+    fact = coverage(Pipeline(by_local_rank), *runs).only("shard-overlap", severity="warning")
+    assert "several nodes" in fact.circumstance.remark
     coverage(Pipeline(by_local_rank), *runs, nodes=2).only("shard-overlap")
 
 
@@ -656,4 +699,4 @@ def test_a_stream_that_draws_with_replacement_is_not_held_to_a_policy():
     noise = [Noise(lambda at, value: value, used=False)]
     pipeline = Pipeline(with_replacement, 48, stream=True, shuffle=lambda at: 0, noise=noise)
     result = checked("coverage", pipeline, run(), run(2), ranks=(1, 2), coverage="exact")
-    assert "drawn at random" in result.why_unchecked("shard-overlap", "missing-samples")
+    assert (result.found, "drawn at random" in result.why_unchecked("missing-samples")) == ({}, True)

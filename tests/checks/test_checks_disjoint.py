@@ -43,7 +43,7 @@ def test_equal_indices_into_different_datasets_are_no_overlap(length):
         ({"visible": False, **RANDOM}, run(epochs=2), "no stable field in common"),
         ({"stream": True, **RANDOM}, run(epochs=2), "no stable field in common"),
         ({"stream": True, "fields": lambda at, value: {"label": value % 2}}, run(), "no stable field in common"),
-        ({}, run(max_batches=2), "only a prefix was read"),
+        ({}, run(max_batches=2), "only a prefix"),
     ],
 )
 def test_what_cannot_be_compared_is_not_checked(layout, scenario, reason):
@@ -74,8 +74,7 @@ def test_a_pipeline_that_delivers_nothing_proves_nothing():
 def test_a_sampler_cannot_be_compared_with_a_loader():
     sampler = part(range(8), keyed=True, visible=False, built={"kind": "sampler"})
     for sides in ((sampler, part(range(8))), (part(range(8)), sampler)):
-        status, reason = compared(*sides).verdict.checks["shard-overlap"]
-        assert (status, "only one of the two is a sampler" in reason) == ("not-checked", True)
+        assert "only one of the two is a sampler" in compared(*sides).why_unchecked(NAME)
 
 
 @pytest.mark.parametrize("layout", [{}, {"keyed": True}, {"stream": True}], ids=["index", "key", "content"])

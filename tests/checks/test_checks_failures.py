@@ -70,7 +70,8 @@ def test_a_crash_that_comes_and_goes_is_not_blamed_on_the_seeding():
 def test_only_the_smallest_crash_with_and_without_workers_is_rerun_yet_all_show_the_finding():
     scenarios = [run(2, workers) for workers in range(5)]
     result = judged("failures", *map(failing(lambda at: True).run, scenarios))
-    assert result.evidence.wanted == [each.but(seeding="per-rank") for each in scenarios[:2]]
+    reruns = [each.but(seeding="per-rank") for each in scenarios[:2]]
+    assert result.evidence.wanted == [scenarios[0].but(simulate=True), *reruns]
     assert result.shown_by == set(scenarios)
 
 
@@ -94,16 +95,15 @@ TIMED_OUT = Failure("iterate", "DataLoader timed out")
         (run(2), [Failure("build", "too few", kind="skip")], "Not run with 2 ranks and 0 workers: too few"),
         (run(1, 1, start="spawn"), [Failure("build", "full", kind="no-memory")], "1 worker under spawn: full"),
         (run(2), [Failure("build", "prefetch_factor", kind="needs-workers")], "prefetch_factor"),
-        (run(2), [Failure("build", "E", kind="needs-cuda")], "it needs CUDA (E)"),
         (run(delays=["jitter", 0]), [TIMED_OUT], "outlasted the loader's own timeout"),
         (run(1, 1), [TIMED_OUT], None),
-        (RESUMED, [Failure("save", "NotImplementedError")], "Not resumed: its state_dict is not usable"),
-        (RESUMED, [Failure("save", "AttributeError")], "its state_dict is not usable"),
-        (RESUMED, [Failure("save", "AttributeError", site="mine.py:1")], None),
+        (RESUMED, [Failure("save", "E", exception="NotImplementedError")], "Not resumed: its state_dict is not usable"),
+        (RESUMED, [Failure("save", "E", exception="AttributeError")], "its state_dict is not usable"),
+        (RESUMED, [Failure("save", "E", exception="AttributeError", site="mine.py:1")], None),
         (RESUMED, [Failure("restore", "NotImplementedError")], None),
         (RESUMED, [Built("loader", state="library"), Failure("restore", "E")], "a library's state could not be"),
-        (run(2), [SIMULATED, Failure("build", "no CUDA")], "the simulated devices do not cover"),
-        (run(2), [SIMULATED, Failure("build", "E")], None),
+        (run(2), [SIMULATED, Failure("build", "E")], "the simulated devices may not cover"),
+        (run(2), [SIMULATED, Failure("build", "no CUDA", is_apart_from_devices=True)], None),
         (run(2), [events.Devices(False), USE, Failure("build", "E")], None),
         (run(2), [Failure("build", "odd", kind="refusal")] * 2, "2 ranks and 0 workers: odd"),
         (run(2), [Failure("build", "only one rank objects", kind="refusal")], None),
@@ -124,6 +124,12 @@ def test_a_run_without_devices_says_whose_an_error_is(without_devices, found):
     twin = run(2, hide_devices=True)
     other = trace(without_devices, twin) if without_devices else Pipeline().run(twin)
     assert judged("failures", GOOD, trace([SIMULATED, USE, Failure("build", "no GPU")], run(2)), other).found == found
+
+
+def test_a_run_needs_devices_if_it_fails_each_time_without_them_and_never_with_them():
+    result = checked("failures", failing(lambda at: at.ranks > 1 and not at.simulate), run(), run(2))
+    assert (result.found, "it needs CUDA" in result.notes) == ({}, True)
+    checked("failures", failing(lambda at: not (at.simulate or at.attempt)), run()).only("crash")
 
 
 @pytest.mark.parametrize("given", [None, True])
@@ -213,7 +219,7 @@ def test_a_probe_that_fails_leaves_its_check_open():
 
 
 def test_a_discovered_loader_need_not_have_a_state():
-    saving = trace([Failure("save", "AttributeError", site="mine.py:1")], RESUMED)
+    saving = trace([Failure("save", "E", exception="AttributeError", site="mine.py:1")], RESUMED)
     result = Outcome(failures.judge(Evidence(Options(), [GOOD, saving], discovered=True)))
     assert not result.found
     assert "its state_dict is not usable" in result.notes

@@ -5,6 +5,7 @@ import random
 import pytest
 from simulator import Noise, Pipeline, by_rank, checked, dealt, run, shuffled
 
+ENDLESS = {"stream": True, "built": {"endless": True}}
 NAMES = ("shard-overlap", "missing-samples")
 
 
@@ -24,13 +25,13 @@ def test_an_endless_stream_is_judged_over_its_first_pass():
 
 def test_workers_that_each_cycle_through_everything_overlap():
     result = cut(endless(lambda at, values: values), 14, run(1, 2))
-    fact = result.only("shard-overlap", "Within the first pass, 6 of 12 deliveries repeat a sample.")
+    fact = result.only("shard-overlap", "In the first pass, 12 deliveries are repeats.")
     assert fact.witness[0].startswith("sample id=0 came from rank 0 worker 0 (batch 0), rank 0 worker 1 (batch 1)")
 
 
 def test_samples_are_missing_once_every_reader_has_begun_again():
     fact = cut(endless(by_rank([0, 1], [2, 2]), keyed=True), 14).only(
-        "missing-samples", "9 of 12 samples have not been"
+        "missing-samples", "9 of the 12 samples have not been"
     )
     assert fact.witness == ["never delivered: 3, 4, 5, 6, 7, 8, 9, 10 and 1 more"]
     cut(endless(by_rank(range(4), range(4, 8))), 14).only("missing-samples")
@@ -46,8 +47,8 @@ def test_a_prefix_of_random_samples_shows_nothing_unless_they_have_ids():
     assert "pass key=" in cut(Pipeline(stream=True, noise=noise, fields=lambda at, value: {}), 2).why_unchecked(
         "shard-overlap"
     )
-    assert cut(Pipeline(stream=True, noise=noise, keyed=True), 2).passed("shard-overlap")
-    assert cut(Pipeline(stream=True), 2).passed("shard-overlap")
+    assert cut(Pipeline(noise=noise, keyed=True, **ENDLESS), 2).passed("shard-overlap")
+    assert cut(Pipeline(**ENDLESS), 2).passed("shard-overlap")
 
 
 def test_a_short_run_for_another_purpose_does_not_spoil_a_whole_one():
@@ -58,8 +59,10 @@ def test_a_run_that_outgrows_the_limit_that_the_smallest_fits_is_still_judged():
     cut(Pipeline(lambda at, values: values, stream=True), 6, run(1, 2)).only("shard-overlap", "deliveries are repeats")
 
 
-@pytest.mark.parametrize(("stream", "common", "fails"), [(False, 1, True), (True, 2, False), (True, 15, True)])
-def test_an_index_may_not_repeat_but_a_streams_reader_may_begin_again_a_little_early(stream, common, fails):
+@pytest.mark.parametrize(
+    ("stream", "common", "fails"), [(False, 1, True), (True, 2, True), (True, 0, False), (True, 15, True)]
+)
+def test_readers_that_keep_to_their_shares_are_held_to_the_rule_for_an_epoch(stream, common, fails):
     shares = range(30), [*range(common), *range(30 + common, 60)]
     assert ("shard-overlap" in cut(endless(by_rank(*shares), stream=stream, size=60), 60).found) == fails
 
@@ -71,17 +74,19 @@ def test_a_first_pass_that_was_not_read_whole_proves_nothing():
 
 
 def test_a_prefix_passes_only_an_endless_stream_whose_readers_deal_out_what_one_reads():
-    assert cut(Pipeline(stream=True, size=999), 8).passed("shard-overlap")
+    result = cut(Pipeline(size=999, **ENDLESS), 8)
+    assert result.passed("shard-overlap")
+    assert result.verdict.checks["shard-overlap"].part == "on the first 8 batches of an endless stream"
     assert "only a prefix" in cut(Pipeline(stream=True, size=999), 8).why_unchecked("missing-samples")
     sized = Pipeline(stream=True, size=999, length=lambda at, batches: batches)
-    apart = Pipeline(stream=True, size=99_999, shuffle=lambda at: at.rank)
-    for pipeline in (sized, apart):
+    apart = Pipeline(size=99_999, shuffle=lambda at: at.rank, **ENDLESS)
+    for pipeline in (sized, apart, Pipeline(stream=True, size=999)):
         assert "only a prefix" in cut(pipeline, 8).why_unchecked(*NAMES)
 
 
 def test_readers_of_a_prefix_may_not_repeat_each_other_beyond_chance():
     own_orders = Pipeline(lambda at, values: shuffled(values, at.rank), stream=True, size=400)
-    cut(own_orders, 150).only("shard-overlap", "Within the first pass")
+    cut(own_orders, 150).only("shard-overlap", "come from several readers")
     cut(Pipeline(lambda at, values: values, stream=True, size=999), 8).only("shard-overlap", "the very same samples")
 
 
@@ -134,9 +139,9 @@ def test_more_ranks_that_outgrow_the_limit_may_hide_a_loss_beyond_it():
     assert "prefix" in cut(pipeline, 6).why_unchecked(*NAMES)
 
 
-def test_readers_whose_shares_are_less_than_a_batch_can_only_be_told_to_be_copies():
+def test_readers_whose_shares_are_less_than_a_batch_are_judged_too():
     def cycling(share):
         return cut(endless(share, size=6, batch=4, keyed=True), 14)
 
-    assert "prefix" in cycling(dealt).why_unchecked(*NAMES)
+    assert cycling(dealt).passed(*NAMES)
     cycling(lambda at, values: values).only("shard-overlap", "the very same samples")

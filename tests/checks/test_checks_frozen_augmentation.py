@@ -12,7 +12,7 @@ FRESH = Noise(lambda at, value: (at.epoch, at.step))
 def after_a_build(calls, indices, noise=(), getter="cache.py:1"):
     read = events.Read(0, [], {}, {getter}, {}, {}, [], 1)
     pipeline = Pipeline(size=40, noise=noise, extra=lambda at: [events.Prefilled("data.py:5", calls, indices), read])
-    return judged("randomness", pipeline.run(run(follow_samples=True)), strict=True)
+    return judged("randomness", pipeline.run(run(follow_samples=True)))
 
 
 @pytest.mark.parametrize("noise", [(), (FRESH,)])

@@ -42,7 +42,7 @@ def test_indices_into_different_datasets_are_not_compared_but_keys_are():
 
 def test_keys_are_not_counted_against_the_datasets_length():
     packed = Pipeline(keyed=True, loader=lambda at: {"size": 13})
-    assert checked("coverage", packed, run(max_batches=1, sweep=True), coverage="exact").passed(*NAMES)
+    assert checked("coverage", packed, run(max_batches=1, sweep=True), coverage="exact").found == {}
 
 
 def test_a_witness_says_who_would_deliver_an_index_and_when():

@@ -16,7 +16,7 @@ def move(kind, generator, before, after):
 
 def closeup(*moves):
     samples = [events.Moves(5, list(moves)), events.Moves(6, [])]
-    return judged("quality", trace(samples, run(follow_samples=True)), strict=True)
+    return judged("quality", trace(samples, run(follow_samples=True)))
 
 
 SEED, SEED_AGAIN = move("seed", PYTHON, "a", "s"), move("seed", PYTHON, "s", "s")
@@ -64,7 +64,7 @@ class WithTwins(Pipeline):
 def test_twin_generators_warn_only_where_both_change_one_field(field):
     noise = Noise(lambda at, value: (at.seed, at.epoch, at.step))
     pipeline = WithTwins(noise=(noise,), fields=lambda at, value: {"id": value, field: at.is_reseeded(LATER_TWINS)})
-    result = checked("randomness", pipeline, run(), strict=True)
+    result = checked("randomness", pipeline, run())
     if field == "mask":
         assert result.passed("duplicate-randomness")
     else:

@@ -27,8 +27,8 @@ def test_ranks_with_seeds_of_their_own_pass():
 
 
 def test_equal_batches_are_found_even_out_of_step():
-    fact = drawing(lambda at: 16 * at.rank).only(NAME, "Ranks 0 and 1 draw the very same batches")
-    assert fact.witness[0] == "batch 2 of rank 0 is batch 0 of rank 1"
+    fact = drawing(lambda at: 16 * at.rank).only(NAME, "come from several readers")
+    assert fact.witness[0] == "sample id=16 came from rank 0 (batch 2), rank 1 (batch 0)"
 
 
 def test_equal_seeds_too_far_apart_to_compare_are_no_pass():

@@ -1,7 +1,9 @@
 """Random streams must differ between readers and epochs, follow the seed, and leave the trainer's alone."""
 
+import random
+
 import pytest
-from simulator import Noise, Pipeline, checked, dealt, judged, run, scenarios_of, shuffled, trace
+from simulator import Noise, Pipeline, changed, checked, dealt, judged, run, scenarios_of, shuffled, trace
 
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.randomness import draws
@@ -148,11 +150,11 @@ def test_a_fixed_split_under_a_fresh_shuffle_passes():
     [
         (RESTARTED, dealt, "reader", "error"),
         (BY_INDEX, dealt, "sample", "warning"),
-        (BY_INDEX, lambda at, values: shuffled(values, at.epoch), "sample", "error"),
-        (BY_INDEX, lambda at, values: values[::-1], "sample", "error"),
+        (BY_INDEX, lambda at, values: shuffled(values, at.epoch), "sample", "warning"),
+        (BY_INDEX, lambda at, values: values[::-1], "sample", "warning"),
     ],
 )
-def test_repeated_augmentation_only_warns_where_it_looks_like_an_evaluation_set(noise, share, who, severity):
+def test_repeated_augmentation_only_warns_where_each_sample_has_a_seed_of_its_own(noise, share, who, severity):
     result = randomness(noisy(noise, share=share), run(epochs=2), run(1, 2, epochs=2))
     fact = result.only("repeated-epoch", "Epoch 1 gets the same random augmentation as epoch 0.", severity)
     assert fact.witness == [f"a random.Random gives each {who} the same numbers in both"]
@@ -171,8 +173,38 @@ def test_data_that_is_shuffled_only_when_built_warns():
     assert ("Shuffle in __iter__" in fact.fix, scenarios_of(fact)) == (True, list(TWO_SEEDS))
     assert fact.witness[0].startswith("both begin with")
     assert randomness(shuffled_once(9), *TWO_SEEDS).found == {}
-    assert randomness(shuffled_once(40), *(each.but(max_batches=19) for each in TWO_SEEDS)).found == {}
+    assert randomness(shuffled_once(40), *(each.but(max_batches=19) for each in TWO_SEEDS)).found
     assert randomness(shuffled_once(), run(), run(seed=1)).found == {}
+
+
+def test_a_shuffle_with_a_constant_seed_is_told_from_an_order_that_is_sorted_by_something():
+    constant = Pipeline(lambda at, values: shuffled(values, at.reseed == ["*", "build"]))
+    randomness(constant, *TWO_SEEDS).only("repeated-epoch", "shuffled only once", "warning")
+    assert randomness(Pipeline(lambda at, values: shuffled(values, 0)), *TWO_SEEDS).found == {}
+
+
+def test_seeds_that_follow_the_epoch_only_without_workers_are_an_error():
+    noise = Noise(lambda at, value: (value, 0 if at.workers else at.epoch), fresh=True)
+    randomness(noisy(noise), run(epochs=2), run(1, 2, epochs=2)).only("repeated-epoch", "same random augmentation")
+
+
+def blend(seed):
+    """Each worker takes its next sample from one of two sources."""
+
+    def share(at, values):
+        picker, own = random.Random(repr((seed(at), at.generator))), dealt(at, values)
+        sources = [own[: len(own) // 2], own[len(own) // 2 :]]
+        return [picker.choice([each for each in sources if each]).pop() for _ in own]
+
+    noise = [Noise(lambda at, value: (seed(at), at.step), used=False)]
+    fields = lambda at, value: {"id": value, "source": value // 100}  # noqa: E731
+    return randomness(Pipeline(share, 200, stream=True, noise=noise, fields=fields), run(), run(1, 2))
+
+
+def test_workers_that_make_the_same_choices_warn():
+    fact = blend(lambda at: 0).only("duplicate-randomness", "make the same choices", "warning")
+    assert "field 'source'" in fact.witness[1]
+    assert blend(lambda at: at.worker).passed("duplicate-randomness")
 
 
 def test_digests_are_no_witness():
@@ -185,7 +217,9 @@ def test_batches_that_are_kept_and_replayed_fail():
     second_epoch = next(n for n, each in enumerate(happened) if isinstance(each, events.EpochEnd))
     kept = [each for n, each in enumerate(happened) if not isinstance(each, events.Fetch) or n < second_epoch]
     runs = trace(kept, TWO_SEEDS[0]), shuffled_once().run(TWO_SEEDS[1])
-    judged("randomness", *runs).only("repeated-epoch", "as by itertools.cycle")
+    reseeded = Pipeline(shuffle=lambda at: 0, size=10).run(changed(TWO_SEEDS[0], reseed=["*", "build"]))
+    fact = judged("randomness", *runs, reseeded).only("repeated-epoch", "as from itertools.cycle")
+    assert "set_epoch" not in fact.fix
 
 
 def test_a_generator_that_ignores_the_seed_warns():
@@ -355,7 +389,7 @@ def test_new_content_proves_nothing_where_a_plain_rerun_differs_too():
 def test_more_suspect_generators_than_are_followed_up_is_no_pass(count, status):
     harmless = [Noise(lambda at, value: at.step, f"g{number}", used=False) for number in range(count)]
     checks = checked("randomness", Pipeline(noise=harmless), run(1, 2, epochs=2)).verdict.checks
-    assert (checks["duplicate-randomness"][0], checks["repeated-epoch"][0]) == (status, status)
+    assert (checks["duplicate-randomness"].status, checks["repeated-epoch"].status) == (status, status)
 
 
 def test_an_order_that_was_drawn_ahead_of_its_epoch_is_still_the_same_order():

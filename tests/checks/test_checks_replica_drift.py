@@ -15,7 +15,7 @@ def grouped(before, after, **others):
         return [events.GlobalStates({"global torch": str(each(at.rank))}) for each in (before, after)]
 
     pipeline = Pipeline(lambda at, values: values[at.rank // 2 :: at.ranks // 2], extra=states, **others)
-    return checked("coverage", pipeline, run(2), run(4), replicas=2, ranks=(2, 4), strict=True)
+    return checked("coverage", pipeline, run(2), run(4), replicas=2, ranks=(2, 4))
 
 
 def test_generators_that_loading_moves_apart_warn():

@@ -96,7 +96,7 @@ def test_other_augmentation_alone_is_a_warning():
     ("script", "options", "reason"),
     [
         (Script(), {"scenarios": (), "restart_args": None}, "--restart-args was not given"),
-        (Script(), {"scenarios": ()}, "the unbroken run did not end"),
+        (Script(), {"scenarios": ()}, "it was not restarted"),
         (Script(), {"follows_up": False}, "it was not restarted"),
         (Script(saves={}), {}, "have it save more often"),
         (Script(noise=("other", "")), {}, "differ even before the restart"),

@@ -47,9 +47,9 @@ def test_without_a_resumed_run_nothing_is_checked(pipeline, reason):
 @pytest.mark.parametrize(
     ("order", "damage"),
     [
-        (ALL[:4] + ALL[5:], "loses 1 sample (4)"),
-        (ALL[:5] + ALL, "repeats 5 samples (0, 1, 2, 3 and 1 more)"),
-        (ALL[:4] + ALL[:2] + ALL[6:], "loses 2 samples (4, 5) and repeats 2 samples (0, 1)"),
+        (ALL[:4] + ALL[5:], "loses 1 sample"),
+        (ALL[:5] + ALL, "repeats 5 samples"),
+        (ALL[:4] + ALL[:2] + ALL[6:], "loses 2 samples and repeats 2 samples"),
         (ALL[:4] + ALL[:3:-1], "comes in another order"),
     ],
 )
@@ -89,7 +89,7 @@ def test_a_loss_in_a_later_epoch_outweighs_other_augmentation_in_an_earlier_one(
 
 
 def test_a_prefix_that_runs_further_has_repeated_nothing():
-    resumed(resuming(ALL[:4] + ALL[6:]), max_batches=4).only(NAME, "loses 2 samples (4, 5).")
+    resumed(resuming(ALL[:4] + ALL[6:]), max_batches=4).only(NAME, "loses 2 samples.")
     resumed(resuming(ALL[:4] + ALL), max_batches=4).only(NAME, "epoch 0 repeats 4 samples")
     resumed(resuming(ALL[:4] + ALL[8:]), max_batches=3).only(NAME, "goes on with other samples")
 
@@ -108,7 +108,22 @@ def test_on_other_counts_the_order_and_a_tail_may_change():
     assert fact.message.startswith(
         "Resumed on 1 rank and 3 workers after 2 batches of epoch 0, epoch 0 loses 4 samples"
     )
-    assert resumed(resuming(ALL[4:]), on=(1, 0), ranks=2, max_batches=2).passed(NAME)
+    assert fact.witness == ["never delivered: 0, 1, 2, 3"]
+
+
+def test_on_other_counts_a_prefix_shows_what_it_has_gone_past_and_proves_nothing():
+    def long(skipped):
+        order = [*range(4), *range(4 + skipped, 400)]
+        return resumed(resuming(order, size=400), on=(2, 0), max_batches=20)
+
+    long(8).only(NAME, "loses 8 samples")
+    assert "only a prefix" in long(0).why_unchecked(NAME)
+
+
+def test_a_resume_in_the_first_epoch_does_not_vouch_for_the_later_ones_of_a_long_stream():
+    pipeline = resuming(length=lambda at, batches: batches)
+    assert "no later epoch" in resumed(pipeline, epochs=2, max_batches=4).why_unchecked(NAME)
+    assert resumed(pipeline, (Position(1, 2),), epochs=2, max_batches=4).passed(NAME)
 
 
 @pytest.mark.parametrize(("then", "is_right"), [(1, True), (0, False)], ids=["the next epoch", "the same again"])

@@ -55,8 +55,8 @@ def test_what_shows_no_shuffle_is_not_checked(pipeline, epochs, reason):
     assert reason in quality(pipeline, run(epochs=epochs)).why_unchecked(NAME)
 
 
-def test_batches_that_keep_their_members_warn_even_with_strict():
-    result = checked("quality", ordered_by(in_blocks(4)), run(epochs=2), strict=True)
+def test_batches_that_keep_their_members_warn():
+    result = checked("quality", ordered_by(in_blocks(4)), run(epochs=2))
     assert result.only(NAME, "keep their members", "warning").witness == [
         "12 of 12 batches in epoch 1 were batches in epoch 0; a true shuffle would give 0"
     ]

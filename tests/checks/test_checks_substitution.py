@@ -16,7 +16,7 @@ def read(index, image=None, errors=(), ends_on=None, blank=False):
 
 def closeup(failed, clean=read, every=4):
     reads = [failed(index) if index % every == every - 1 else clean(index) for index in range(40)]
-    return judged("quality", trace(reads, run(follow_samples=True)), strict=True)
+    return judged("quality", trace(reads, run(follow_samples=True)))
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ class Packer:
     text: list = None
     source: list = None
     has_text: Callable = lambda at: True
+    endless: bool = False
     draws: bool = False  # whether it is a script that draws from a generator at each step
 
     def run(self, scenario, replicas=1):
@@ -45,7 +46,7 @@ class Packer:
             for event in self._epoch(At(scenario, rank, epoch)):
                 event.rank = rank
                 happened.append(event)
-        return trace([events.Built("iterable"), *happened], scenario)
+        return trace([events.Built("iterable", endless=self.endless), *happened], scenario)
 
     def _epoch(self, at):
         tokens = np.array([token for each in self.share(at, self.text or TEXT) for token in each])
@@ -95,8 +96,8 @@ def test_documents_that_are_dealt_out_pass(source):
 
 
 def test_repeated_text_is_counted_and_placed():
-    witness = coverage(overlapping, source=TEXT).only(OVERLAP, "are repeated").witness[0]
-    assert ("of document " in witness, witness.endswith("came from rank 0 and rank 1")) == (True, True)
+    witness = coverage(overlapping, source=TEXT).only(OVERLAP, "are repeats").witness[0]
+    assert ("in the smallest run" in witness, witness.endswith("came from rank 0 and rank 1")) == (True, True)
 
 
 def test_lost_text_is_counted_and_placed():
@@ -118,21 +119,23 @@ def test_a_source_of_other_text_is_refused():
 
 def test_an_endless_stream_is_judged_on_its_first_pass():
     assert coverage(endless(dealt), 250).passed(*NAMES)
-    coverage(endless(overlapping_at_first), 250).only(OVERLAP, "Within the first pass")
+    coverage(endless(overlapping_at_first), 250).only(OVERLAP, "In the first pass")
     coverage(endless(losing), 250).only(MISSING, "Every reader has begun again")
 
 
 @pytest.mark.parametrize("source", [None, TEXT])
 def test_a_prefix_can_show_an_overlap_but_no_loss(source):
-    result = coverage(batches=20, source=source)
+    result = coverage(batches=20, source=source, endless=True)
     assert (result.passed(OVERLAP), "only a prefix" in result.why_unchecked(MISSING)) == (True, True)
-    coverage(lambda at, text: text[at.rank :], 30, source=source).only(OVERLAP, "Within the first pass")
+    coverage(lambda at, text: text[at.rank :], 30, source=source).only(OVERLAP, "come from several readers")
 
 
 @pytest.mark.parametrize("source", [None, TEXT])
 def test_readers_that_are_far_apart_could_meet_later(source):
-    result = coverage(lambda at, text: text[1 + 60 * at.rank :] if at.ranks > 1 else text, 20, source=source)
-    assert "only a prefix" in result.why_unchecked(*NAMES)
+    result = coverage(
+        lambda at, text: text[1 + 60 * at.rank :] if at.ranks > 1 else text, 20, source=source, endless=True
+    )
+    assert all("only a prefix" in result.why_unchecked(name) for name in NAMES)
 
 
 def test_text_that_is_drawn_is_not_due():
@@ -141,7 +144,9 @@ def test_text_that_is_drawn_is_not_due():
 
 
 def test_ranks_that_draw_the_same_text_overlap():
-    coverage(lambda at, text: shuffled(text, at.epoch)[at.rank : 60], epochs=2).only(OVERLAP, "tokens are repeated")
+    coverage(lambda at, text: shuffled(text, at.epoch)[:60], epochs=2).only(OVERLAP, "the very same samples")
+    shifted = coverage(lambda at, text: shuffled(text, at.epoch)[at.rank : 60], epochs=2)
+    assert "drawn at random" in shifted.why_unchecked(*NAMES)
 
 
 def test_other_text_on_more_ranks_leaves_the_baseline_in_doubt():
@@ -152,7 +157,7 @@ def test_other_text_on_more_ranks_leaves_the_baseline_in_doubt():
 @pytest.mark.parametrize("batches", [1000, 20])
 def test_text_that_is_too_repetitive_is_not_checked(batches):
     text = random.Random(0).choices(TEXT[:3], k=120)
-    assert "too repetitive" in coverage(batches=batches, text=text, source=text).why_unchecked(*NAMES)
+    assert "too repetitive" in coverage(batches=batches, text=text, source=text).why_unchecked(OVERLAP)
 
 
 def test_a_run_with_no_text_is_not_checked():
@@ -191,7 +196,7 @@ def test_windows_that_slide_overlap_only_if_the_ranks_share_text(stride, source)
 
 def test_windows_that_slide_without_end_are_judged_on_the_first_pass():
     assert coverage(endless(sliding(dealt)), 250, source=TEXT[:30]).passed(*NAMES)
-    coverage(endless(sliding(all_but_the_start)), 250, source=TEXT[:30]).only(OVERLAP, "Within the first pass")
+    coverage(endless(sliding(all_but_the_start)), 250, source=TEXT[:30]).only(OVERLAP, "In the first pass")
 
 
 @pytest.mark.parametrize(
@@ -199,22 +204,30 @@ def test_windows_that_slide_without_end_are_judged_on_the_first_pass():
     [
         (sliding(all_but_the_start, 16), 30, None),
         (endless(sliding(all_but_the_start, 16)), 250, TEXT[:30]),
-        (sliding(lambda at, text: text[:6:2] * at.rank + dealt(at, text), 16), 1000, TEXT[:30]),
     ],
-    ids=["a prefix", "without end", "a tenth more"],
+    ids=["a prefix", "without end"],
 )
 def test_windows_that_repeat_much_could_hide_an_overlap(share, batches, source):
     assert "too repetitive" in coverage(share, batches, source=source).why_unchecked(OVERLAP)
 
 
+def test_windows_that_slide_overlap_if_they_make_more_of_the_same_text():
+    coverage(sliding(lambda at, text: text[:6:2] * at.rank + dealt(at, text), 16)).only(OVERLAP)
+
+
+def test_copies_of_a_few_documents_are_not_taken_for_a_first_pass():
+    text = random.Random(0).choices(TEXT[:5], k=2000)
+    assert coverage(batches=400, text=text).found == {}
+
+
 @pytest.mark.parametrize("batches", [3, 8])
 def test_a_few_rows_in_common_are_no_pass(batches):
     assert "too little was read" in coverage(all_but_the_start, batches).why_unchecked(OVERLAP)
-    assert coverage(dealt, batches).passed(OVERLAP)
+    assert coverage(dealt, batches, endless=True).passed(OVERLAP)
 
 
 def test_a_text_whose_copy_would_fit_in_the_tail_is_no_pass():
-    assert "too little was read" in coverage(all_but_the_start, text=TEXT[:6]).why_unchecked(OVERLAP)
+    assert "too little of it" in coverage(all_but_the_start, text=TEXT[:6]).why_unchecked(OVERLAP)
     assert coverage(dealt, text=TEXT[:6]).passed(OVERLAP)
 
 
@@ -222,7 +235,7 @@ def test_other_text_does_not_make_up_for_what_a_stream_has_not_reached():
     def replaced(at, text):
         return dealt(at, text if at.ranks == 1 else text[:110] + documents(10, seed=1))
 
-    assert "only a prefix" in coverage(endless(replaced), 250).why_unchecked(MISSING)
+    assert "pass source=" in coverage(endless(replaced), 250).why_unchecked(MISSING)
 
 
 def test_rows_that_are_cut_anew_depend_on_the_rank_count():

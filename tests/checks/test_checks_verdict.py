@@ -1,13 +1,17 @@
 """Severity, folding and allowances, and what the report says about the runs as a whole."""
 
+import dataclasses
+
 import pytest
 from simulator import Outcome, Pipeline, checked, judged, run, trace
 
 from repro_loader.checks import judging, registry
-from repro_loader.checks.determinism.reruns import TEXTBOOK
-from repro_loader.checks.evidence import NEEDS_SEEDING, Evidence, NoTrace
-from repro_loader.checks.outcomes import Blind, Check, Circumstance, FindingType, Held, Violated
+from repro_loader.checks.check import Check, FindingType
+from repro_loader.checks.circumstances import NEEDS_SEEDING, ON_SEVERAL_NODES, TEXTBOOK
+from repro_loader.checks.evidence import Evidence, NoTrace
+from repro_loader.checks.outcomes import Blind, Held, Unexamined, Violated
 from repro_loader.history import events
+from repro_loader.report.results import CheckResult
 from repro_loader.settings.options import Options
 from repro_loader.wording import listed
 
@@ -23,8 +27,8 @@ def fact(name, circumstance=None, workers=0, **scenario):
 def test_one_cause_gives_one_finding_from_its_smallest_run():
     result = decided(fact("shard-overlap", ranks=3), fact("shard-overlap", ranks=2), fact("wrong-length"))
     assert result.only("shard-overlap").runs[0].scenario == run(2)
-    assert result.verdict.checks["shard-overlap"] == ("failed", "")
-    assert result.verdict.checks["wrong-length"] == ("failed", "a consequence of shard-overlap")
+    assert result.verdict.checks["shard-overlap"] == CheckResult("shard-overlap", "failed")
+    assert result.verdict.checks["wrong-length"].reason == "a consequence of shard-overlap"
     assert result.shown_by == {run(1), run(2), run(3)}
 
 
@@ -45,7 +49,7 @@ def test_an_error_is_folded_neither_into_a_warning_nor_into_an_allowed_finding()
     allowed = decided(fact("shard-overlap"), fact("wrong-length"), allow=("shard-overlap",))
     allowed.only("wrong-length")
     assert [each.fact.name for each in allowed.verdict.allowed] == ["shard-overlap"]
-    assert allowed.verdict.checks["shard-overlap"] == ("failed", "allowed")
+    assert allowed.verdict.checks["shard-overlap"] == CheckResult("shard-overlap", "failed", "allowed")
 
 
 @pytest.mark.parametrize(
@@ -89,6 +93,26 @@ def test_a_check_that_could_not_look_everywhere_has_not_passed():
     result = decided(Blind("leak", "why"), Held("leak"), Held("hang"))
     assert (result.why_unchecked("leak"), result.why_unchecked("crash")) == ("why", "no scenario ran to its end")
     assert result.passed("hang")
+
+
+def test_a_pass_outweighs_having_had_nothing_to_look_at_and_keeps_its_part():
+    nothing = Unexamined("leak", "no lock", applies=False)
+    assert decided(nothing).verdict.checks["leak"] == CheckResult("leak", "not-checked", "no lock", applies=False)
+    assert decided(Held("leak", "on a part"), Held("leak"), nothing).verdict.checks["leak"].part == "on a part"
+
+
+def test_strict_promotes_every_warning():
+    warnings = [fact("weak-shuffle"), fact("leak", ON_SEVERAL_NODES)]
+    warnings += [fact(name, each) for name, finding in registry.FINDINGS.items() for each in finding.circumstances]
+    assert all(set(decided(each, strict=True).found.values()) == {"error"} for each in warnings)
+
+
+@pytest.mark.parametrize(
+    ("own", "options", "severity"), [(0, {}, "warning"), (4, {}, "error"), (0, {"workers": (0, 2)}, "error")]
+)
+def test_a_hazard_at_a_worker_count_that_a_script_does_not_use_is_a_warning(own, options, severity):
+    script = Pipeline(lambda at, values: values, stream=True, extra=lambda at: [events.OwnWorkers(own)])
+    checked("coverage", script, run(), run(1, 2), **options).only("shard-overlap", severity=severity)
 
 
 def test_with_no_complete_run_that_is_the_reason_for_every_check():
@@ -137,7 +161,11 @@ def test_the_baseline_is_the_smallest_plain_run_with_the_same_seed():
         ("resources", [Held("leak"), fact("memory-per-worker")], ["memory-per-worker"]),
         ("quality", [Held("weak-shuffle")], []),
         ("quality", [Held("weak-shuffle"), fact("substituted-sample")], ["substituted-sample"]),
-        ("quality", [], ["unpaired-augmentation", "misaligned-batch", "weak-shuffle", "substituted-sample"]),
+        (
+            "quality",
+            [],
+            ["unpaired-augmentation", "misaligned-batch", "weak-shuffle", "substituted-sample", "dominant-sample"],
+        ),
     ],
 )
 def test_a_required_check_must_pass_and_a_required_family_its_essential_ones(required, statements, unmet):
@@ -146,7 +174,7 @@ def test_a_required_check_must_pass_and_a_required_family_its_essential_ones(req
 
 def test_a_consequence_of_a_consequence_is_folded_into_the_first_cause():
     result = decided(fact("shard-overlap"), fact("uneven-ranks"), fact("hang"))
-    assert (list(result.found), result.verdict.checks["hang"][1]) == (
+    assert (list(result.found), result.verdict.checks["hang"].reason) == (
         ["shard-overlap"],
         "a consequence of shard-overlap",
     )
@@ -158,35 +186,35 @@ def test_an_ignore_that_matches_no_field_gets_a_note():
     assert notes == "ignore='pth' matches no field, so it has no effect; the batches have the fields id."
 
 
-def finding(name, **others):
-    return FindingType(name, "", "", **others)
+def with_leak(**changes):
+    """All the checks, with another type for one finding."""
+    leak, memory = (resources := next(check for check in registry.CHECKS if "leak" in check.names)).findings
+    others = [check for check in registry.CHECKS if check is not resources]
+    return [*others, Check(iter, (dataclasses.replace(leak, **changes), memory))]
 
 
 @pytest.mark.parametrize(
-    ("family", "findings", "words"),
+    ("checks", "words"),
     [
-        ("colours", [], "unknown family"),
-        ("state", [finding("a"), finding("a")], "two checks"),
-        ("state", [finding("a", folds=("b",))], "unknown finding 'b'"),
-        ("state", [finding("a", folds=("b",)), finding("b", folds=("a",))], "cycle"),
+        (with_leak(name="drip"), "drip, leak must be in `FAMILIES`"),
+        ([*registry.CHECKS, Check(iter, (FindingType("leak", "", ""),))], "the finding of one check"),
+        (with_leak(folds=("drip",)), "unknown finding 'drip'"),
+        (with_leak(folds=("leak",)), "cycle"),
+        ([*registry.CHECKS, Check(iter, extends={"leak": TEXTBOOK, "hang": TEXTBOOK})], "not of one family"),
     ],
 )
-def test_registering_a_check_validates_it(family, findings, words):
+def test_registering_the_checks_validates_them(checks, words):
     with pytest.raises(ValueError, match=words):
-        registry.register([Check(family, tuple(findings), judge=iter)])
+        registry.register(checks)
 
 
-def test_a_check_may_extend_only_a_finding_of_its_family():
-    milder = Circumstance("warning", "it is mild", "")
-    owner = Check("state", (finding("a"),), judge=iter)
-    assert registry.register([owner, Check("state", (), iter, extends={"a": milder})])[1]["a"].circumstances == (
-        milder,
+def test_a_check_that_extends_a_finding_adds_its_circumstance():
+    assert registry.register([*registry.CHECKS, Check(iter, extends={"leak": TEXTBOOK})])[1]["leak"].circumstances == (
+        TEXTBOOK,
     )
-    with pytest.raises(ValueError, match="no finding of locks"):
-        registry.register([owner, Check("locks", (), iter, extends={"a": milder})])
 
 
 def test_a_check_may_speak_only_of_its_own_findings():
-    stray = Check("state", (finding("a"),), judge=lambda evidence: iter([Held("b")]))
-    with pytest.raises(ValueError, match="speaks of b"):
+    stray = Check(lambda evidence: iter([Held("hang")]), (FindingType("leak", "", ""),))
+    with pytest.raises(ValueError, match="speaks of hang"):
         judging.judge(Evidence(Options()), [stray])

@@ -17,7 +17,7 @@ def resampled(at, values):
 
 
 def test_ever_fewer_different_samples_warn():
-    result = checked("coverage", Pipeline(overwritten, size=48, stream=True), run(epochs=2), strict=True)
+    result = checked("coverage", Pipeline(overwritten, size=48, stream=True), run(epochs=2))
     counts, lost = result.only("missing-samples", "has 48 samples, but ever more", "warning").witness
     assert (counts.startswith("different samples in each epoch: 48, "), counts.count(",")) == (True, 3)
     assert lost.startswith("never delivered: ")

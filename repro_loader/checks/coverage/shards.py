@@ -161,7 +161,7 @@ def _doubt(ledger: Ledger, count: Bounds) -> str:
     failed = [each.error for each in ledger.reference.of(ProbeFailed) if each.probe == "loaders"]
     if ledger.identity.doubt and not ledger.cutting:
         return next(iter(failed), ledger.identity.doubt)
-    return count.doubt or "the readers share more than padding surely explains, and less than it surely does not"
+    return count.doubt or "some of the data is repeated, and there is too little of it to tell that from padding"
 
 
 def _part(ledger: Ledger, trace: Trace, account: Account) -> str:
@@ -181,19 +181,19 @@ def _overlap(ledger: Ledger, trace: Trace, epoch: int, account: Account) -> Viol
             f"{str(account.twins[0]).capitalize()} and {account.twins[1]} deliver the very same samples.",
             [],
         )
-    elif account.basis is Basis.EPOCH:
+    elif account.basis is Basis.READERS:
+        message = f"Of the first {counted(account.size, noun)}, {count} come from several readers."
+    else:
+        when = f"epoch {epoch}" if account.basis is Basis.EPOCH else "the first pass"
         verb = "deliveries are repeats" if count > 1 else "delivery is a repeat"
         gaps = f", and {lost} never come" if (lost := account.lost.low) > account.noise else ""
-        message = f"The data has {account.size} {noun}s. In epoch {epoch}, {count} {verb}{gaps}."
+        message = f"The data has {counted(account.size, noun)}. In {when}, {count} {verb}{gaps}."
         witness = list(dict.fromkeys(witness + (account.gaps() if gaps else [])))
-    else:
-        where = "Within the first pass" if account.basis is Basis.FIRST_PASS else "In what was read"
-        message = f"{where}, {counted(count, noun)} of {account.size} {'are' if count > 1 else 'is'} repeated."
     return Violated(OVERLAP, message, [trace, ledger.reference], witness, fix=_fix_for_overlap(ledger, trace))
 
 
 def _loss(ledger: Ledger, trace: Trace, epoch: int, account: Account) -> Violated:
-    amounts = f"{account.lost.low} of the {account.size} {account.noun}s"
+    amounts = f"{account.lost.low} of the {counted(account.size, account.noun)}"
     message = f"Epoch {epoch} never delivers {amounts}."
     if account.basis is Basis.FIRST_PASS:
         message = f"Every reader has begun again, and {amounts} have not been delivered."
@@ -252,7 +252,7 @@ def _against_the_source(evidence: Evidence, ledger: Ledger) -> Statements:
     whole = ledger if evidence.whole is evidence else evidence.whole.ledger()
     account = evidence.remember((trace, whole), partial(account_against, trace.of(Source)[0], whole))
     if account.has_loss:
-        message = f"Epoch 0 never delivers {account.lost.low} of the source's {account.size} {account.noun}s."
+        message = f"Epoch 0 never delivers {account.lost.low} of the source's {counted(account.size, account.noun)}."
         fix = _CARRY_OVER if account.noise else "Find what filters or cuts the data between the source and the loader."
         yield Violated(MISSING, message, [evidence.baseline], account.gaps(), fix=fix)
     else:

@@ -10,7 +10,7 @@ from repro_loader.checks.check import Check, FindingType
 from repro_loader.checks.evidence import Evidence, NoTrace
 from repro_loader.checks.outcomes import Blind, Circumstance, Held, Note, Statements, Unexamined, Violated, held
 from repro_loader.checks.shapes import Shapes
-from repro_loader.checks.simulation import is_the_simulations, needs_devices
+from repro_loader.checks.simulation import fails_alike, is_the_simulations, needs_devices
 from repro_loader.history.events import Built, Failure, Fetch, Hang, PickleTrial, SharedMemoryFull
 from repro_loader.history.trace import Trace
 from repro_loader.settings.perturbations import Delays, Rerun, Resume, ResumeOn, Scout, TryPickling
@@ -125,7 +125,9 @@ def why_inapplicable(evidence: Evidence, trace: Trace) -> str | None:
         return f"a library's state could not be saved and restored ({first.error})"
     if scenario.has(Resume) and _has_no_state(evidence, first):
         return f"its state_dict is not usable ({first.error})"
-    if _only_confirms(evidence, trace):
+    if _only_confirms(evidence, trace) or (
+        scenario.simulate and fails_alike(trace, evidence.tried(scenario.but(simulate=False)))
+    ):
         return ""
     if is_the_simulations(evidence, trace):
         call = f"`{first.call}` at {first.site}" if first.call else "one of its calls"

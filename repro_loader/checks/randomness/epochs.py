@@ -104,7 +104,11 @@ def _replayed(evidence: Evidence, runs: list[Trace]) -> Statements:
         each for each in runs if {each.epoch_of(fetch) for fetch in each.of(Fetch)} == {0} and each.epochs[1][0].read
     ]
     runs = [each for each in runs if not pass_difference(each.epochs[0][0], each.epochs[1][0])]
-    if runs and (reseeded := evidence.ask(runs[0].scenario.plus(Reseed()))) and batch_difference(runs[0], reseeded):
+    if (
+        runs
+        and (reseeded := evidence.ask(runs[0].scenario.plus(Reseed(when="build"))))
+        and batch_difference(runs[0], reseeded)
+    ):
         message = (
             "Epoch 1 gets the very batches of epoch 0, with their order and augmentation, as from itertools.cycle."
         )
