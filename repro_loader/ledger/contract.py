@@ -75,8 +75,8 @@ def owed(entry: Samples, policy: str) -> Samples:
 def with_slack(account: Account, got: Entry, policy: str, padding: Bounds = NONE) -> Account:
     """A policy allows a tail of repeats or of gaps. `padding` is what the smallest run's own repeats explain."""
     tail = got.tail - 1
-    # A text that is hardly longer than a tail could be repeated whole within it.
-    surely = min(tail, account.size // 2) if got.noise else tail
+    # Data that is hardly longer than a tail could be repeated whole within it.
+    surely = min(tail, max(account.size // 2, len(got.sizes) - 1))
     may_repeat = Bounds(surely, tail) if policy in ("padded", "auto") and account.could_be_padding else NONE
     may_lose = tail if policy in ("dropped", "auto") else 0
     if policy == "auto" and account.lost.low and not got.noise and padding == NONE:

@@ -31,6 +31,7 @@ _FAIR_SHARE = 0.8  # A stream's reader with a smaller share than the others begi
 _MOST_SLACK = 1 / 8  # of a first pass; in a short one, a tail would excuse readers that are copies
 _WATCHED_STEPS = 32  # draws are recorded for at least so many
 _MORE_PADDING = "the smallest scenario repeats samples, and more ranks repeat more of them, which may be padding"
+_PASSES_BLUR = "the data is dealt anew for each pass, and nothing shows where a reader's first one ends"
 _TOO_FEW = "the readers draw too few samples to tell whether they are copies"
 _OUT_OF_STEP = "ranks draw from equally seeded generators, too far apart to compare their batches"
 
@@ -126,7 +127,7 @@ class Ledger:
             if not account.has_overlap and (
                 self.contract is Contract.DRAWN or not account.repeated.is_within(account.may_repeat)
             ):
-                is_as_usual = account.basis is Basis.EPOCH and account.has_held
+                is_as_usual = account.basis is Basis.EPOCH and account.repeated.high <= account.may_repeat.high
                 twins = None if is_as_usual else self.samples(trace, epoch).twins(self.samples(self.reference, 0))
                 account = account.but(twins=twins)
             self._accounts[trace, epoch] = account
@@ -189,17 +190,19 @@ class Ledger:
         is_dealt_evenly = not self.cutting and self.identity.fields == (INDEX,)
         length = fair // table.batch * table.batch if is_dealt_evenly else int(_FAIR_SHARE * fair)
         window = got.first([length] * len(got.sizes))
-        first, whole = window.against(due), with_slack(got.against(due), got, self.policy)
+        surely, whole = window.against(due), with_slack(got.against(due), got, self.policy)
+        at_most = surely if is_dealt_evenly else got.first([fair] * len(got.sizes)).against(due)
         # A reader with a small share may have begun again even so.
-        early, lost = min(window.own_repeats, first.repeated.low), whole.lost
-        repeated = first.repeated._replace(low=first.repeated.low - early, high=first.repeated.high - early)
+        early = min(window.own_repeats, surely.repeated.low)
+        repeated = Bounds(surely.repeated.low - early, at_most.repeated.high, at_most.repeated.doubt or _PASSES_BLUR)
+        lost = Bounds(whole.lost.low, max(whole.lost.high, at_most.lost.high), at_most.lost.doubt or _PASSES_BLUR)
         if not (length and min(got.sizes, default=0) >= 2 * fair and got.has_every_reader_begun_again()):
             repeated, lost = repeated.left_open(UNREAD), Bounds(0, lost.high, UNREAD)
         allowed = 0 if is_dealt_evenly else min(got.tail - 1, int(_MOST_SLACK * len(window))) + got.noise
         # Shares of a stream may be so unequal that one reader is well into its second pass.
         may_repeat = Bounds(allowed, allowed if is_dealt_evenly else max(allowed, _MOST_SLACK * len(window)))
         return whole.but(
-            lost=lost, repeated=repeated, repeats=first.repeats, basis=Basis.FIRST_PASS, may_repeat=may_repeat
+            lost=lost, repeated=repeated, repeats=surely.repeats, basis=Basis.FIRST_PASS, may_repeat=may_repeat
         )
 
     def _of_readers(self, trace: Trace, got: Entry, usual: Entry) -> Account:

@@ -258,7 +258,7 @@ def test_other_dropped_tails_pass(order):
 
 
 def test_an_iterator_that_is_used_up_fails():
-    result = coverage(Pipeline(lambda at, values: values * (at.epoch == 0), stream=True), run(epochs=2))
+    result = coverage(Pipeline(lambda at, values: dealt(at, values) * (at.epoch == 0), stream=True), run(epochs=2))
     assert "runs only once" in result.only("missing-samples", "Epoch 1 delivers nothing, though the first one did").fix
 
 
@@ -465,7 +465,7 @@ def test_buckets_that_are_each_padded_still_owe_every_sample(length):
     runs = run(epochs=2, **length), run(2, epochs=2, **length)
     result = coverage(padded_buckets(), *runs)
     assert (result.passed(*NAMES), "as much padding was allowed" in result.notes) == (True, True)
-    coverage(padded_buckets(seed=lambda at: at.rank), *runs).only("missing-samples", "of the 60 samples")
+    coverage(padded_buckets(seed=lambda at: at.rank), *runs).only("shard-overlap", "and 16 never come")
     coverage(padded_buckets(kept=lambda at: 5 - at.ranks), *runs).only("missing-samples", "15 of the 60 samples.")
     assert coverage(padded_buckets(seed=lambda at: at.rank), *runs, coverage="any").passed(*NAMES)
 
@@ -573,7 +573,7 @@ def test_a_loop_that_counts_steps_may_go_through_its_share_again():
 
 
 def test_an_iterator_owes_no_second_epoch():
-    once = Pipeline(lambda at, values: values * (at.epoch == 0), stream=True, built={"single_use": True})
+    once = Pipeline(lambda at, values: dealt(at, values) * (at.epoch == 0), stream=True, built={"single_use": True})
     assert coverage(once, run(epochs=2), run(2, epochs=2)).passed(*NAMES)
 
 

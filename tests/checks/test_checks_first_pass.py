@@ -25,7 +25,7 @@ def test_an_endless_stream_is_judged_over_its_first_pass():
 
 def test_workers_that_each_cycle_through_everything_overlap():
     result = cut(endless(lambda at, values: values), 14, run(1, 2))
-    fact = result.only("shard-overlap", "In the first pass, 12 deliveries are repeats.")
+    fact = result.only("shard-overlap", "In the first pass, 4 deliveries are repeats.")
     assert fact.witness[0].startswith("sample id=0 came from rank 0 worker 0 (batch 0), rank 0 worker 1 (batch 1)")
 
 

@@ -212,7 +212,7 @@ def test_windows_that_repeat_much_could_hide_an_overlap(share, batches, source):
 
 
 def test_windows_that_slide_overlap_if_they_make_more_of_the_same_text():
-    coverage(sliding(lambda at, text: text[:6:2] * at.rank + dealt(at, text), 16)).only(OVERLAP)
+    coverage(sliding(lambda at, text: text[:12:2] * at.rank + dealt(at, text), 16)).only(OVERLAP)
 
 
 def test_copies_of_a_few_documents_are_not_taken_for_a_first_pass():

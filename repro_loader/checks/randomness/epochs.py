@@ -172,6 +172,8 @@ def _repeated_order(evidence: Evidence, runs: list[Trace]) -> Statements:
     if not moved and (reseeded := evidence.ask(trace.scenario.but(epochs=1).plus(Reseed(when="build")))):
         moved = [reseeded] if _is_reordered(evidence, trace, reseeded) else []
     if moved:
+        if len(trace.epochs) == 2:  # An order that is drawn too early lags by one epoch, so a third would differ.
+            evidence.ask(trace.scenario.but(epochs=3))
         fact = _same_order(evidence, shown, epoch, ": it is shuffled only once", _SHUFFLE_ANEW)
         yield dataclasses.replace(fact, runs=[trace, moved[0]], circumstance=_SHUFFLED_ONCE)
 

@@ -155,10 +155,10 @@ def _most_varied(fields: Mapping[str, list[Column]]) -> str | None:
 class TextFinder:
     """Reads the text of one pipeline's batches. The first batch decides which field that is, if any."""
 
-    def __init__(self, scope: Scope, *, by_column: bool, may_be_one_row: bool) -> None:
+    def __init__(self, scope: Scope, *, by_column: bool, may_be_one_row: bool, batch_size: int | None = None) -> None:
         """`by_column` is for torch's collation, which makes samples that are lists into one tensor for each place."""
         self._scope, self._by_column, self._may_be_one_row = scope, by_column, may_be_one_row
-        self._has_chosen = False
+        self._has_one_sample, self._has_chosen = batch_size == 1, False
         self.path: str | None = None
         self._targets: str | None = None
         self._is_time_first = False  # The targets show it. Without them, the ledger tries both ways.
@@ -194,7 +194,8 @@ class TextFinder:
         if isinstance(field, np.ndarray) and field.ndim == 1:
             has_repeats = len(np.unique(field)) < _MOST_DISTINCT * len(field)
             return self._may_be_one_row and len(field) >= 2 * SHORTEST_ROW and has_repeats
-        is_a_grid = isinstance(field, np.ndarray) and field.shape[1] > 1  # Time may be its first axis.
+        # Time may be the first axis of a grid. A single column has a label for each sample, unless there is only one.
+        is_a_grid = isinstance(field, np.ndarray) and (field.shape[1] > 1 or self._has_one_sample)
         return max([len(field) if is_a_grid else 0, *map(len, field)]) >= SHORTEST_ROW
 
 

@@ -13,6 +13,7 @@ from repro_loader.history.values.digest import Description, describe
 from repro_loader.history.values.rows import Rows
 from repro_loader.history.values.text import TextFinder
 from repro_loader.launch.driving.keys import ids_by_key, labels_of, rows_of_ids, sampler_ids
+from repro_loader.launch.targets.pipeline import Pipeline
 from repro_loader.recording import hooks
 from repro_loader.recording.context import emit, emit_once, here
 from repro_loader.recording.loading.fetches import as_just_fetched, cut, note_overwrite, note_rank_draws
@@ -35,15 +36,22 @@ class Consumer:
     def __init__(self, key: Any) -> None:
         self._key = key
         self.of_sampler = False
-        self.keeps_batches = self.cuts_batches = True
+        self.keeps_batches = self._cuts_batches = True
         self.in_epoch = self.truncated = False
         self.count = 0  # batches in this epoch, those before a resume included
-        self.is_stacked = False  # torch's own collation has made the batches
+        self._is_stacked = False  # torch's own collation has made the batches
+        self._batch_size: int | None = None
         self._rows = self._tokens = 0
         self._finder: TextFinder | None = None
         self._declared: int | None = None
         self._first_batch_time = 0.0
         self._kept: deque[tuple[Any, Description]] = deque()
+
+    def expect(self, pipeline: Pipeline) -> None:
+        """Learn what is known of the batches before they come."""
+        self.of_sampler = pipeline.kind == "sampler"
+        self._cuts_batches = not (pipeline.has_a_row_for_each_sample or self.of_sampler)
+        self._is_stacked, self._batch_size = pipeline.is_stacked, getattr(pipeline.batches, "batch_size", None)
 
     def prepare_epoch(self, epoch: int) -> None:
         """Call this before `set_epoch`, whose draws belong to the new epoch."""
@@ -89,7 +97,7 @@ class Consumer:
         described = known if known and not show else describe(batch, here.scope, show=show)
         event = Batch(here.epoch, described.digest, described.fields, described.shown, described.volume)
         event.keys, event.detailed = self._keys(batch, show=detailed), detailed
-        if self.cuts_batches:
+        if self._cuts_batches:
             shown_rows = max(0, _SHOWN_ROWS - self._rows)
             event.rows, event.columns = (cut(batch, how, shown_rows) for how in (cut_into_rows, cut_into_columns))
         if not self.of_sampler:
@@ -113,7 +121,7 @@ class Consumer:
         scenario = here.scenario
         if self._tokens * scenario.ranks * scenario.epochs < MAX_TOKENS:
             self._finder = self._finder or TextFinder(
-                here.scope, by_column=self.is_stacked, may_be_one_row=self.cuts_batches
+                here.scope, by_column=self._is_stacked, may_be_one_row=self._cuts_batches, batch_size=self._batch_size
             )
             with suppress(ValueError, TypeError, RuntimeError):  # A batch that defies this is judged by its rows.
                 event.text, event.text_field = self._finder.read(batch), self._finder.path or ""

@@ -69,10 +69,8 @@ class Driver:
         note_definition("sampler" if pipeline.kind == "sampler" else "stream", pipeline.batches, "__iter__")
         for part in pipeline.stateful():
             note_definition("state", part, "state_dict")
-        self.consumer.of_sampler = pipeline.kind == "sampler"
+        self.consumer.expect(pipeline)
         here.plain_loader = pipeline.is_plain_loader
-        self.consumer.cuts_batches = not (pipeline.has_a_row_for_each_sample or self.consumer.of_sampler)
-        self.consumer.is_stacked = pipeline.is_stacked
         loaders.driven = weakref.ref(pipeline.batches) if isinstance(pipeline.batches, DataLoader) else None
         watch.discover({"pipeline": pipeline.batches})
         hooks.call(lambda probe: probe.pipeline_built(pipeline.outermost))

@@ -87,8 +87,7 @@ class WatchedPass:
         self._consumer = Consumer(watcher.key)
         self._consumer.keeps_batches = False  # a training step may change its batch in place
         pipeline = Pipeline(source, "loader")
-        self._consumer.cuts_batches = not pipeline.has_a_row_for_each_sample
-        self._consumer.is_stacked = pipeline.is_stacked
+        self._consumer.expect(pipeline)
 
     @contextmanager
     def _current(self) -> Iterator[None]:
