@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 
 from repro_loader import check
+from repro_loader.settings.perturbations import FollowSamples
 
 from ._measure import PIPELINES, against
 
@@ -14,7 +15,7 @@ ROUNDS = 5
 def added_percent() -> float:
     """The run serves other experiments too, so this is an upper bound."""
     traces = check(f"{PIPELINES}:correct").traces
-    own = sum(trace.seconds for trace in traces if "closeup" in trace.scenario.experiments)
+    own = sum(trace.seconds for trace in traces if trace.scenario.has(FollowSamples))
     assert own, "the matrix has no such run"
     return 100 * own / (sum(trace.seconds for trace in traces) - own)
 

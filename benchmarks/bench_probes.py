@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import torch
 
 from repro_loader import record
-from repro_loader.search.extents import bounds_for
-from repro_loader.settings.scenario import Scenario
-from repro_loader.history.values.digest import describe
 from repro_loader.history.events import EpochEnd, EpochStart
+from repro_loader.history.values.digest import describe
+from repro_loader.search.extents import extents_for
+from repro_loader.settings.scenario import Scenario
 
 from . import _pipelines
 from ._measure import MB, against, interleave, timed
@@ -40,8 +40,8 @@ def probed(build, scenario: Scenario) -> float:
 
 def overhead(name: str, build) -> None:
     """The whole epoch is read, in as much detail as a check with a large `max_batches` would choose."""
-    extent = bounds_for(record(build, epochs=1), 10**6, 0).brief
-    scenario = Scenario(epochs=1, **extent._asdict())
+    extent = extents_for(record(build, epochs=1), 10**6, 0).brief
+    scenario = Scenario(epochs=1, extent=extent)
     times = interleave({"bare": lambda n: bare(build, n), "probed": lambda _: probed(build, scenario)}, ROUNDS)
     cost = 100 * (statistics.median(ours / plain for plain, ours in zip(*times.values(), strict=True)) - 1)
     print(f"{name:34}{statistics.median(times['bare']):5.2f} s bare, probes {cost:+.1f}%; {against(cost, 5, '%')}")

@@ -9,9 +9,9 @@ from pathlib import Path
 from statistics import median
 
 from repro_loader import record
+from repro_loader.history.events import Sandboxed
 from repro_loader.launch.host import sandboxes
 from repro_loader.sandbox.model import Way
-from repro_loader.history.events import Sandboxed
 
 from ._measure import interleave
 

@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 
 from repro_loader import CheckFailed, assert_sharded, check
-from repro_loader.ledger.alignment import Alignment, run_length_for
 from repro_loader.history.values.text import Text
+from repro_loader.ledger.alignment import Alignment, run_length_for
 
 from ._measure import MB, against, timed
 from ._text_pipelines import END, Recipe, correct, planted

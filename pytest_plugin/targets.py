@@ -10,7 +10,8 @@ from typing import Any
 
 import pytest
 
-from repro_loader import CheckFailed, ReproLoaderError, UsageError
+import repro_loader
+from repro_loader import ReproLoaderError, UsageError
 from repro_loader.facade import Target, find_config, read_targets
 
 
@@ -67,7 +68,11 @@ class TargetItem(pytest.Item):
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, ReproLoaderError):
-            return str(excinfo.value) if isinstance(excinfo.value, CheckFailed) else f"{self.name}: {excinfo.value}"
+            return (
+                str(excinfo.value)
+                if isinstance(excinfo.value, repro_loader.CheckFailed)
+                else f"{self.name}: {excinfo.value}"
+            )
         return super().repr_failure(excinfo, style)
 
     def reportinfo(self) -> tuple[Path, int, str]:

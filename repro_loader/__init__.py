@@ -49,7 +49,16 @@ __all__ = [
 ]
 
 # The lightest first: production code imports `section`, and must not pay for the harness.
-_HOMES = ("errors", "settings.section", "settings.scenario", "settings.env", "history.trace", "report.model", "api")
+_HOMES = (
+    "errors",
+    "settings.section",
+    "settings.scenario",
+    "settings.env",
+    "history.trace",
+    "report.finding",
+    "report.model",
+    "api",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -10,9 +10,9 @@ import pytest
 
 from repro_loader import UsageError
 from repro_loader.checks.registry import FAMILY_OF, FINDINGS
-from repro_loader.search.checking import investigate
 from repro_loader.report.explain import explain, findings_page
 from repro_loader.report.finding import finding_lines
+from repro_loader.search.checking import investigate
 from repro_loader.settings.options import Options
 
 # Patterns for the message, and for the witness with its location.
@@ -37,6 +37,7 @@ EXPECTED = {
     "wrong-length": ("says 12, but rank 0 gets 6", "^$"),
     "broken-invariant": (r"fails for \d+ batches", r"batch 0: AssertionError: cat-01\.jpg has the label 1"),
     "weak-shuffle": ("keep their members", "12 of 12 batches .* a true shuffle would give 0"),
+    "dominant-sample": ("100% of the stream is made up of 2 samples", r"sample \d comes \d+ times"),
     "misaligned-batch": ("field '1' of the samples comes in another order", "the sample has: .*\n.*the row has: "),
     "substituted-sample": ("12 of 48 samples", r"OSError: cannot identify 1\.webp\n.*\nin its place came sample 2"),
     "unpaired-augmentation": ("draws come from the global torch", r"unpaired_augmentation\.py:\d+"),

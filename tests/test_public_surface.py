@@ -29,8 +29,8 @@ EXPORTS = {
 }
 MEMBERS = {
     Repro: f"{ASSERTIONS} check fuzz record run snapshot",
-    repro_loader.Report: "allowed checks findings notes ok raise_for_errors seconds seed target to_html to_json traces "
-    "unmet",
+    repro_loader.Report: "allowed checks findings notes obstacle ok raise_for_errors seconds seed target to_html "
+    "to_json traces unmet",
     repro_loader.Finding: "fix location look_at message name regression_test replay replay_command scenario severity "
     "to_json witness",
     repro_loader.Env: "data_rank data_world_size device epochs local_rank local_world_size lock node_rank num_workers "
@@ -58,7 +58,7 @@ def test_exports(module):
 @pytest.mark.parametrize("kind", MEMBERS, ids=lambda kind: kind.__name__)
 def test_members(kind):
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    assert sorted({name for name in (*vars(kind), *fields) if name[0] != "_"}) == MEMBERS[kind].split()
+    assert sorted({name for name in (*dir(kind), *fields) if name[0] != "_"}) == MEMBERS[kind].split()
     assert undocumented(MEMBERS[kind].split()) == []
 
 

@@ -30,9 +30,9 @@ ROOT = Path(__file__).resolve().parent.parent
 CHECKS, TESTS = ROOT / "repro_loader" / "checks", ROOT / "tests" / "checks"
 TIERS = ("verdict", "operator")
 SECONDS_FOR_A_TEST = 5
-NO_RULES = ("check", "registry", "shapes")  # They judge nothing.
+NO_RULES = ("check", "outcomes", "registry", "shapes")  # They judge nothing.
 
-STATEMENTS = ("Violated", "Held", "Blind", "Note")
+STATEMENTS = ("Violated", "Held", "Blind", "Unexamined", "Note")
 OPPOSITES = [(ast.Eq, ast.NotEq), (ast.Is, ast.IsNot), (ast.In, ast.NotIn), (ast.And, ast.Or), (ast.Add, ast.Sub)]
 SWAPS = {one: [other] for pair in OPPOSITES for one, other in (pair, pair[::-1])}
 # An ordering has its boundary moved, and is also turned round.
@@ -61,12 +61,12 @@ def altered(node: ast.AST, **fields: object) -> str:
 def verdict_changes(node: ast.AST, function: ast.FunctionDef | None) -> Iterator[str]:
     if isinstance(node, ast.Call):
         called = ast.unparse(node.func)
-        if called in (*STATEMENTS, "status"):
+        if called in (*STATEMENTS, "held"):
             yield f"_silenced({ast.unparse(node)})"
         if called == "map" and ast.unparse(node.args[0]) in STATEMENTS:
             yield f"map(_silenced, {ast.unparse(node)})"
-        if called == "status":
-            yield from (altered(node, args=[node.args[0], ast.Constant(on), node.args[2]]) for on in (True, False))
+        if called == "held":
+            yield f"_held({ast.unparse(node.args[0])})"
     elif isinstance(node, (ast.Yield, ast.YieldFrom)) and function and function.returns:
         if ast.unparse(function.returns) in ("Statements", "Iterator[Violated]"):
             yield "(yield from ())"
@@ -118,7 +118,7 @@ def install(module: ModuleType, code: CodeType | str) -> None:
     """Run `code` as the module, and redirect the names that the checks and the tests have imported from it."""
     registry, verdict = sys.modules["repro_loader.checks.registry"], sys.modules["repro_loader.search.verdict"]
     old = {name: value for name, value in vars(module).items() if not name.startswith("__")}
-    vars(module)["_silenced"] = silenced
+    vars(module).update(_silenced=silenced, _held=sys.modules["repro_loader.checks.outcomes"].Held)
     exec(code, vars(module))
     for other in list(sys.modules.values()):
         if str(vars(other).get("__file__")).startswith((str(CHECKS), str(TESTS))):
@@ -172,7 +172,7 @@ def try_module(name: str, tests: list[Test]) -> Counter[tuple[str, bool]]:
     """Print the survivors, and count the mutants by their tier and by whether they survived."""
     module, counts = sys.modules[f"repro_loader.checks.{name}"], Counter()
     source = Path(module.__file__).read_text()
-    tests = sorted(tests, key=lambda test: (name not in test.file, len(test.reached)))
+    tests = sorted(tests, key=lambda test: (name.rpartition(".")[2] not in test.file, len(test.reached)))
     if not survives(module, source, [test for test in tests if module.__file__ in dict(test.reached)]):
         sys.exit(f"The tests fail on {name} with no mutation, so a kill would prove nothing.")
     for mutant in mutants_in(tree := ast.parse(source)):
@@ -182,14 +182,13 @@ def try_module(name: str, tests: list[Test]) -> Counter[tuple[str, bool]]:
         counts[mutant.tier, survived] += 1
         if survived:
             change = f"{ast.unparse(mutant.node)[:70]}  ->  {mutant.replacement[:70]}"
-            print(
-                f"{mutant.tier} survivor {name}.py:{mutant.node.lineno}:{mutant.node.col_offset} {change}", flush=True
-            )
+            print(f"{mutant.tier} survivor {name}:{mutant.node.lineno}:{mutant.node.col_offset} {change}", flush=True)
     return counts
 
 
 def main() -> int:
-    known, began = sorted(path.stem for path in CHECKS.glob("[a-z]*.py") if path.stem not in NO_RULES), time.monotonic()
+    paths = [path.relative_to(CHECKS) for path in CHECKS.rglob("[a-z]*.py") if path.stem not in NO_RULES]
+    known, began = sorted(".".join(path.with_suffix("").parts) for path in paths), time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("modules", nargs="*", metavar="MODULE", help=f"any of {', '.join(known)}; by default all")
     names = parser.parse_args().modules or known
@@ -201,10 +200,10 @@ def main() -> int:
     tests = collect_tests()
     rows = {name: try_module(name, tests) for name in names}
     rows["total"] = sum(rows.values(), Counter())
-    print(f"\n{'killed / mutants':<16}" + "".join(f"{tier:>14}" for tier in TIERS))
+    print(f"\n{'killed / mutants':<32}" + "".join(f"{tier:>14}" for tier in TIERS))
     for name, counts in rows.items():
         cells = (f"{counts[tier, False]} / {counts[tier, False] + counts[tier, True]}" for tier in TIERS)
-        print(f"{name:<16}" + "".join(f"{cell:>14}" for cell in cells))
+        print(f"{name:<32}" + "".join(f"{cell:>14}" for cell in cells))
     print(f"{len(tests)} tests, {time.monotonic() - began:.0f} s")
     return int(rows["total"]["verdict", True] > 0)
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from repro_loader.history import events
 from repro_loader.history.storage import History
-from repro_loader.history.trace import Trace
 from repro_loader.history.values.cutting import cut_into_columns, cut_into_rows
 from repro_loader.history.values.digest import describe
 from repro_loader.history.values.fields import Scope
@@ -19,13 +18,13 @@ from .pipelines import collate, rows
 from .recipes import Recipe
 
 
-def trace_of(recipe: Recipe, scenario: Scenario) -> Trace:
+def history_of(recipe: Recipe, scenario: Scenario) -> History:
     happened = []
     for rank in range(scenario.ranks):
         for event in _events(recipe, scenario, rank):
             event.rank, event.time, event.thread = rank, len(happened), "MainThread"
             happened.append(event)
-    return Trace(History(scenario, [*happened, events.Finished()]))
+    return History(scenario, [*happened, events.Finished()])
 
 
 def _in_batches(items: Iterator, size: int) -> Iterator[list]:

@@ -30,7 +30,10 @@ def ignores_ranks(evidence: Evidence) -> bool:
         _HALVED * each.volume < baseline.epochs[0][0].volume for trace in runs for each in trace.epochs[0]
     ):
         return False
-    if not (alone := evidence.ask(runs[0].scenario.but(ranks=baseline.scenario.ranks))) or not alone.epochs:
+    # Workers may change a stream's order, and only then is one rank with as many of them needed.
+    is_alike = not pass_difference(baseline.epochs[0][0], runs[0].epochs[0][0])
+    alone = baseline if is_alike else evidence.ask(runs[0].scenario.but(ranks=baseline.scenario.ranks))
+    if not alone or not alone.epochs:
         return False
     passes = [(alone.epochs[0][0], each) for trace in runs for each in trace.epochs[0]]
     # Ranks that are seeded apart differ by our doing.

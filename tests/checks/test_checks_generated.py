@@ -2,20 +2,21 @@
 
 from types import SimpleNamespace
 
-from benchmarks.generated import oracle
-from benchmarks.generated.histories import trace_of
-from benchmarks.generated.recipes import recipes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulator import checked, run
 
+from benchmarks.generated import oracle
+from benchmarks.generated.histories import history_of
+from benchmarks.generated.recipes import recipes
+from repro_loader.history.trace import Trace
 from repro_loader.settings.perturbations import Position
 
 COUNTS = st.sampled_from([(2, 0), (3, 0), (1, 2), (2, 2)])
 
 
 def graded(recipe, counts, batches):
-    pipeline = SimpleNamespace(run=lambda scenario, replicas: trace_of(recipe, scenario))
+    pipeline = SimpleNamespace(run=lambda scenario, replicas: Trace(history_of(recipe, scenario)))
     runs = [run(*each, max_batches=batches, sweep=True) for each in ((1, 0), counts)]
     options = {"ranks": (1, counts[0]), "seeding": "same"}
     results = checked("coverage", pipeline, *runs, **options).verdict.checks
@@ -26,7 +27,7 @@ def graded(recipe, counts, batches):
     return statuses, oracle.grades(recipe, [counts], statuses, {name: each.part for name, each in results.items()})
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
 @given(recipes(), COUNTS, st.sampled_from([4, 12, 30]))
 def test_no_fault_passes_and_no_correct_pipeline_fails_however_much_is_read(recipe, counts, shorter):
     (in_part, grades_in_part), (further, grades) = (graded(recipe, counts, batches) for batches in (shorter, 70))

@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 
 from repro_loader.cli import main
+from repro_loader.settings.perturbations import KINDS
 
 HEAD = """\
 import os, sys, torch
@@ -20,6 +21,8 @@ def start():
     return DistributedDataParallel(torch.nn.Linear(1, 1).cuda(), device_ids=[torch.cuda.current_device()])
 """
 
+NOT_PLAIN = {kind.key for kind in KINDS if kind.is_experiment} | {"scout"}
+
 
 class Outcome:
     def __init__(self, status, report, source):
@@ -28,7 +31,7 @@ class Outcome:
         self.passed = {check["name"] for check in report["checks"] if check["status"] == "passed"}
         self.reasons = {check["name"]: check["reason"] for check in report["checks"]}
         self.notes = "\n".join(report["notes"])
-        self.plain_runs = [run for run in report["runs"] if "experiment" not in run]
+        self.plain_runs = [run for run in report["runs"] if not run.keys() & NOT_PLAIN]
 
     def only(self, name):
         assert (self.status, list(self.found)) == (1, [name]), self.report["findings"]

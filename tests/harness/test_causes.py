@@ -144,7 +144,7 @@ class Keyed(Rows):
     ("seed_of", "expected"),
     [
         (lambda epoch, index: epoch + index, {}),
-        (lambda epoch, index: (epoch << 32) + index, {"repeated-epoch": "error"}),
+        (lambda epoch, index: (epoch << 32) + index, {"repeated-epoch": "warning"}),
         (lambda epoch, index: epoch, {"duplicate-randomness": "error"}),
     ],
     ids=["added", "bits that torch drops", "one seed for all samples"],

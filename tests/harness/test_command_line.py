@@ -41,9 +41,13 @@ def test_a_finding_gives_status_1_a_json_report_and_a_token_that_replays(project
     assert (report["format"], report["ok"]) == (1, False)
     assert (finding["name"], finding["severity"]) == ("shard-overlap", "error")
     assert {"ranks": 2, "workers": 0, "start": "fork", "seed": 3}.items() <= finding["scenario"].items()
-    assert {"name": "wrong-pin-device", "status": "not-checked", "reason": "the loader does not pin"} in report[
-        "checks"
-    ]
+    assert {
+        "name": "wrong-pin-device",
+        "status": "not-checked",
+        "reason": "the loader does not pin",
+        "applies": False,
+        "part": "",
+    } in report["checks"]
     assert all({"ranks", "workers", "start", "seed", "epochs", "seconds"} <= run.keys() for run in report["runs"])
     assert {run["ranks"] for run in report["runs"] if run["findings"] == ["shard-overlap"]} == {2}
     assert f"repro-loader replay {finding['replay']}" in capsys.readouterr().out

@@ -18,9 +18,10 @@ import torch.distributed as dist
 from harness_parts import Rows, found, judge, sharded
 
 from repro_loader import Scenario, record
-from repro_loader.search.checking import investigate
 from repro_loader.sandbox.model import Way
+from repro_loader.search.checking import investigate
 from repro_loader.settings.options import Options
+from repro_loader.settings.perturbations import HashSeed
 
 HERE = Path(__file__).parent
 PLACES = ["import", "build", "fetch", "collate", "exit"]
@@ -101,7 +102,7 @@ def test_a_full_temporary_folder_or_shared_memory_is_named(tmp_path, scratch):
 def test_a_long_temporary_path_does_not_stall_the_workers(tmp_path, monkeypatch):
     (long := tmp_path / ("x" * 100)).mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(long))
-    assert record(Rows(), scenario=Scenario(workers=1, epochs=1, hash_seed=3)).completed  # on a new server
+    assert record(Rows(), scenario=Scenario(workers=1, epochs=1).plus(HashSeed(3))).completed  # on a new server
 
 
 def test_a_batch_that_cannot_be_sent_is_named_as_the_cause_of_its_hang():

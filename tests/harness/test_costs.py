@@ -11,10 +11,10 @@ from harness_parts import Rows, check_named, found, judge, sharded
 from torch.utils.data import DataLoader
 
 from repro_loader import UsageError, check
-from repro_loader.launch.processes import memory
 from repro_loader.launch.host import runner
-from repro_loader.search import extents
-from repro_loader.search import planning
+from repro_loader.launch.processes import memory
+from repro_loader.search import extents, planning
+from repro_loader.settings.perturbations import Join, ReverseListings
 
 
 @pytest.fixture
@@ -64,9 +64,9 @@ def test_a_slow_pipeline_meets_the_same_resume_points_in_fewer_builds(monkeypatc
     def resumes():
         report = judge(Counted, "resume", profile="standard", ranks="1,2", workers=0)
         assert (found(report), check_named(report, "resume-mismatch").status) == ({}, "passed")
-        scenarios = [trace.scenario for trace in report.traces if trace.scenario.resume]
-        builds = sum(each.ranks * (1 + len(each.resume)) for each in scenarios)
-        return {point for each in scenarios if each.ranks == 1 for point in each.resume}, builds
+        scenarios = [trace.scenario for trace in report.traces if trace.scenario.resume_points]
+        builds = sum(each.ranks * (1 + len(each.resume_points)) for each in scenarios)
+        return {point for each in scenarios if each.ranks == 1 for point in each.resume_points}, builds
 
     usual_points, usual_builds = resumes()
     monkeypatch.setattr(extents, "_SLOW_BUILD_SECONDS", 0)
@@ -79,7 +79,7 @@ def test_a_slow_pipeline_meets_the_same_resume_points_in_fewer_builds(monkeypatc
 def test_a_slow_pipeline_that_resumes_wrongly_is_caught(slips_at, slow_builds):
     report = judge(lambda env: Counted(env, slips_at), "resume", profile="standard", ranks=1, workers=0)
     (finding,) = report.findings
-    assert (finding.name, len(finding.scenario.resume) > 1) == ("resume-mismatch", slips_at > 1)
+    assert (finding.name, len(finding.scenario.resume_points) > 1) == ("resume-mismatch", slips_at > 1)
 
 
 def test_a_slow_pipeline_still_meets_three_ranks(slow_builds):
@@ -99,9 +99,9 @@ def test_a_group_that_changes_the_output_is_split_until_the_cause_is_named(tmp_p
         return sharded([file.name for file in tmp_path.iterdir()], env)
 
     report = judge(build, "determinism", "state", profile="standard", ranks=1, workers=0, start="fork")
-    assert "listings" in [trace.scenario.experiment for trace in report.traces]
+    assert any(trace.scenario.has(ReverseListings) and not trace.scenario.has(Join) for trace in report.traces)
     assert [finding.name for finding in report.findings] == ["nondeterministic"]
-    assert not any("listings" in trace.scenario.joined for trace in report.traces)
+    assert not any(trace.scenario.has(ReverseListings) and trace.scenario.has(Join) for trace in report.traces)
 
 
 def test_a_seed_from_the_clock_shows_however_fast_the_runs_are():

@@ -16,8 +16,8 @@ from script_parts import HEAD, check_script
 
 from repro_loader import Scenario, check, record
 from repro_loader.cli import display
-from repro_loader.sandbox.model import LARGEST_COPY, Way
 from repro_loader.history.events import Sandboxed
+from repro_loader.sandbox.model import LARGEST_COPY, Way
 
 pytestmark = pytest.mark.slow
 
@@ -126,7 +126,7 @@ def test_the_ranks_and_workers_of_a_run_share_one_view(elsewhere, way, changes):
             torch.distributed.barrier()
             return torch.utils.data.DataLoader(Reads(), num_workers=int(env.rank == 1))
     """
-    trace = record(target(source), scenario=Scenario(ranks=2, workers=1, epochs=1, **changes))
+    trace = record(target(source), scenario=Scenario.from_json({"ranks": 2, "workers": 1, "epochs": 1, **changes}))
     assert trace.completed
     assert way is Way.OVERLAY or way_of(trace) is way
 

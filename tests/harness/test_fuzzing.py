@@ -17,6 +17,7 @@ from repro_loader import Scenario, UsageError, reference, strategies
 from repro_loader.api import check, fuzz
 from repro_loader.launch.targets.signatures import describe_parameters
 from repro_loader.search.replaying import replay
+from repro_loader.settings.perturbations import Habit
 
 
 @pytest.fixture(autouse=True)
@@ -130,7 +131,7 @@ def test_a_correct_loader_survives_loop_habits():
     report = fuzz(lambda env, length: sharded(Rows(length), env), length=strategies.awkward_sizes(1, 30), examples=8)
     assert found(report) == {}
     for habit in ("break", "stray-next"):
-        assert check(lambda env: sharded(Rows(), env), scenario=Scenario(2, 1, habit=habit), strict=True).ok
+        assert check(lambda env: sharded(Rows(), env), scenario=Scenario(2, 1).plus(Habit(habit)), strict=True).ok
 
 
 class KeepsItsPlace(Sampler):
@@ -145,7 +146,9 @@ class KeepsItsPlace(Sampler):
 
 
 def test_state_that_an_early_break_leaves_behind_is_found():
-    assert found(check(lambda env: KeepsItsPlace(), scenario=Scenario(habit="break"))) == {"missing-samples": "error"}
+    assert found(check(lambda env: KeepsItsPlace(), scenario=Scenario().plus(Habit("break")))) == {
+        "missing-samples": "error"
+    }
 
 
 @settings(max_examples=4, derandomize=True, database=None)

@@ -8,6 +8,7 @@ from harness_parts import Rows, Stream, check_named, found, judge, sharded
 from torch.utils.data import DataLoader, DistributedSampler, random_split
 
 from repro_loader import CheckFailed, assert_disjoint, reference
+from repro_loader.settings.perturbations import ResumeOn
 
 
 @pytest.mark.parametrize("replicas", [2, lambda rank, world_size: rank % (world_size // 2)], ids=["number", "function"])
@@ -92,8 +93,8 @@ class Resumable:
 @pytest.mark.parametrize(
     ("fault", "severity", "words"),
     [
-        ({"slip": 1}, "error", "loses 1 sample (4)"),
-        ({"slip": -1}, "error", "repeats 1 sample (3)"),
+        ({"slip": 1}, "error", "loses 1 sample."),
+        ({"slip": -1}, "error", "repeats 1 sample."),
         ({"order": lambda rest: rest[::-1]}, "error", "another order"),
         ({"noise": lambda: torch.rand(())}, "warning", "other random augmentation"),
     ],
@@ -106,7 +107,7 @@ def test_a_bad_resume_says_what_went_wrong(fault, severity, words):
 def test_a_good_resume_passes_at_every_kind_of_point():
     report = judge(lambda env: Resumable(), "resume", ranks=1, workers=0, profile="standard")
     assert (found(report), check_named(report, "resume-mismatch").status) == ({}, "passed")
-    points = {trace.scenario.resume for trace in report.traces}
+    points = {trace.scenario.resume_points for trace in report.traces}
     assert points == {(), ((0, 4),), ((0, 4), (0, 5)), ((0, 12),), ((0, -1),), ((1, 6),)}
 
 
@@ -127,7 +128,7 @@ def test_resuming_on_another_rank_count():
 
     report = judge(build, "resume", ranks=2, workers=0, resume_ranks=3)
     assert found(report) == {}
-    assert any(trace.completed and trace.scenario.resume_on == (3, 0) for trace in report.traces)
+    assert any(trace.completed and trace.scenario.get(ResumeOn) == ResumeOn(3, 0) for trace in report.traces)
 
     def naive(env):
         class Skipping(DistributedSampler):

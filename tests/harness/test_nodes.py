@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from repro_loader import UsageError, check
 from repro_loader.search.replaying import replay
+from repro_loader.settings.perturbations import MixHashSeeds
 
 NAMES = [f"scan{number}.png" for number in range(48)]
 
@@ -79,7 +80,7 @@ def test_ranks_on_two_hash_seeds_share_one_group_and_one_lock(monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     report = judge(agreed, "coverage", workers=0)
     assert (found(report), check_named(report, "shard-overlap").status) == ({}, "passed")
-    assert any(trace.scenario.mixed_hash_seeds and trace.completed for trace in report.traces)
+    assert any(trace.scenario.has(MixHashSeeds) and trace.completed for trace in report.traces)
 
 
 def test_a_crash_on_one_hash_seed_ends_the_ranks_of_the_other(monkeypatch):

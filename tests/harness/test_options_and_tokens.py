@@ -5,7 +5,7 @@ import pytest
 
 from repro_loader import UsageError
 from repro_loader.settings.options import Options
-from repro_loader.settings.perturbations import Delays, Position
+from repro_loader.settings.perturbations import Delays, Position, Resume, ResumeOn
 from repro_loader.settings.scenario import Scenario
 from repro_loader.settings.token import Replay
 
@@ -38,7 +38,7 @@ REPLAY = Replay(
     "resume-mismatch",
     ("data/load er.py:build",),
     {"key": "id"},
-    (Scenario(2, 3, delays=Delays("jitter", 1), resume=(Position(0, 2),), resume_on=(1, 0), params=(("n", 5),)),),
+    (Scenario(2, 3, params=(("n", 5),)).plus(Delays("jitter", 1), Resume((Position(0, 2),)), ResumeOn(1, 0)),),
 )
 
 
@@ -59,7 +59,7 @@ def test_tokens_of_format_1_open():
         "rl1.eNotTssOgjAQ_Jc9V1C89VcMIbVdoEF2m90SNYR_d43eZibz2mHMlDJN4CFt5ZFjqHiSQIlXQlVwUINMWBX8DZqm1TkIpjaylE1boWmIXDKm"
         "IVPl4cmyoGhT3v4uvCBB74BLzUxWsB8ONCIFyfzt28GGFkMXB_8k-M48Nlnt0GiaHVDEBP7sAAvH-WdZw2u4hxpnNH7tjv74AMBRRoQ"
     )
-    assert Replay.decode(token).scenarios == (Scenario(1, 2, max_batches=32),)
+    assert Replay.decode(token).scenarios == (Scenario(1, 2).but(max_batches=32),)
 
 
 @pytest.mark.parametrize("damage", [lambda t: t[:-3], lambda t: t[:20] + t[21:], lambda t: "rl1.", lambda t: t[1:]])

@@ -19,9 +19,10 @@ from repro_loader.checks.compare import batch_difference
 from repro_loader.search.checking import investigate
 from repro_loader.search.replaying import replay
 from repro_loader.settings.options import Options
+from repro_loader.settings.perturbations import FollowSamples
 from repro_loader.settings.scenario import Scenario
 
-CLOSEUP = Scenario(epochs=1, experiment="closeup")
+CLOSEUP = Scenario(epochs=1).plus(FollowSamples())
 
 
 class Made:
@@ -193,7 +194,7 @@ def twins(on_one_field, make, data, index):
 )
 def test_twin_generators_may_pair_two_fields_but_not_shape_one(on_one_field, make):
     data = Made(partial(twins, on_one_field, make))
-    report = judge(lambda env: sharded(data, env), "randomness", ranks=1, workers=0, strict=True)
+    report = judge(lambda env: sharded(data, env), "randomness", ranks=1, workers=0)
     assert found(report) == ({"duplicate-randomness": "warning"} if on_one_field else {})
 
 
@@ -317,7 +318,7 @@ def test_workers_that_keep_their_shards_are_plotted_for_two_epochs():
             own = Stream(lambda worker, workers, rng=rng: rng.sample(range(worker, 48, workers), 48 // workers))
             yield from DataLoader(own, 4, num_workers=env.num_workers)
 
-    report = judge(build, "quality", ranks=1, workers=(0, 4), strict=True)
+    report = judge(build, "quality", ranks=1, workers=(0, 4))
     assert found(report) == {"weak-shuffle": "warning"}
     assert report.findings[0].witness[0].startswith("100% of the samples stay with their worker for 6 epochs")
     assert report.to_html().count("against source order") == 2
@@ -332,7 +333,7 @@ def test_the_closeup_leaves_the_batches_and_the_tracer_alone():
         for batch in sharded(Made(load), env):
             yield batch, sys.gettrace() is None
 
-    report = investigate(build, Options(), ["quality"], [CLOSEUP, CLOSEUP.but(experiment=None)])
+    report = investigate(build, Options(), ["quality"], [CLOSEUP, CLOSEUP.without(FollowSamples)])
     assert [len(trace.passes[0].batches) for trace in report.traces] == [12, 12]
     assert not batch_difference(*report.traces)
 

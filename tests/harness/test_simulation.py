@@ -103,7 +103,7 @@ class TestAFactoryThatNeedsCuda:
         report = check(lambda env: needing_cuda(env, capture), profile="quick", workers=0)
         assert (found(report), check_named(report, "shard-overlap").status) == ({}, "not-checked")
         line = capture.__code__.co_firstlineno + 1
-        assert any(f"do not cover `torch.cuda.CUDAGraph()` at {__file__}:{line}" in note for note in report.notes)
+        assert any(f"may not cover `torch.cuda.CUDAGraph()` at {__file__}:{line}" in note for note in report.notes)
 
     def test_keeps_its_own_crash(self):
         report = check(lambda env: needing_cuda(env, lambda env: [0][env.rank]), profile="quick", workers=0)

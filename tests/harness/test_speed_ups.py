@@ -10,10 +10,10 @@ from harness_parts import Rows, found, judge, sharded
 from torch.utils.data import DataLoader, DistributedSampler
 
 from repro_loader import Scenario
+from repro_loader.history.events import Batch
 from repro_loader.launch.host import runner
 from repro_loader.settings.options import Options
 from repro_loader.settings.script import Script
-from repro_loader.history.events import Batch
 
 TARGET = """
 import library

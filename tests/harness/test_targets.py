@@ -13,8 +13,8 @@ from harness_parts import Rows, Stream, check_named, found, judge, sharded
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, Subset
 
 from repro_loader import CheckFailed, NotChecked, UsageError, assert_exclusive, assert_sharded, check, record
-from repro_loader.history.values.digest import describe
 from repro_loader.history.events import Batch
+from repro_loader.history.values.digest import describe
 
 
 def own_loop(env):

@@ -130,7 +130,7 @@ def test_a_resume_says_how_many_tokens_it_loses():
 
     assert check_named(resumed(True), "resume-mismatch").status == "passed"
     (finding,) = resumed(False).findings
-    saved_after = finding.scenario.resume[0].batch
+    saved_after = finding.scenario.resume_points[0].batch
     assert f"loses {-50 * saved_after % 60} tokens" in finding.message
 
 

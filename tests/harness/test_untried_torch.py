@@ -9,8 +9,7 @@ import pytest
 import torch
 from torch.utils.data import dataloader
 
-from repro_loader.recording import self_test
-from repro_loader.recording import torch_private
+from repro_loader.recording import self_test, torch_private
 
 
 @pytest.mark.parametrize("test", [self_test.loaders, self_test.devices, self_test.scripts])

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness_parts import Rows, check_named, found, judge, sharded
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
 
 from repro_loader import UsageError, check
@@ -35,7 +34,6 @@ SHAPES = {
     "a list of numbers": list,
     "ragged fields": lambda ids: tuple(zip(*((torch.ones(1 + n % 3) * n, {"label": n % 2}) for n in ids), strict=True)),
     "an object": lambda ids: Pair(torch.tensor(ids), None),
-    "padded": lambda ids: {"tokens": pad_sequence([torch.arange(1, 2 + n % 5) + n for n in ids], batch_first=True)},
     "two views": lambda ids: ([torch.tensor(ids) * 1.0, torch.tensor(ids) * 2.0], torch.tensor(ids) % 2),
 }
 

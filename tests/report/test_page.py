@@ -10,10 +10,11 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import repro_loader
 from repro_loader import Report, Scenario, Trace
+from repro_loader.history import events
+from repro_loader.history.storage import History
+from repro_loader.history.values.rows import INDEX, Rows, column_of
 from repro_loader.search.checking import investigate
 from repro_loader.settings.options import Options
-from repro_loader.history import events
-from repro_loader.history.values.rows import INDEX, Rows, column_of
 
 THREE_BUGS = Path(__file__).parents[2] / "examples" / "demo" / "three_bugs.py"
 HOSTILE = """</pre></title></svg>"'><script>document.title='run'</script><img src=x>{{7*7}}&amp;"""
@@ -148,7 +149,7 @@ def test_a_large_trace_gives_a_small_page(show):
                 events.Batch(0, f"{rank}-{step}", rank=rank, time=now),
             ]
         happened.append(events.EpochEnd(0, rank=rank))
-    trace = Trace(Scenario(16, 8, epochs=1), [*happened, events.Finished()], 1)
+    trace = Trace(History(Scenario(16, 8, epochs=1), [*happened, events.Finished()], 1))
     page = show(html := Report("large", 0, [], [], traces=[trace]).to_html())
     assert (len(html) < 10**6, page.count("*") < 10**4) == (True, True)
     assert "1000 overlaps" in page.texts(".timeline figcaption")[0]

@@ -14,20 +14,20 @@ from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.judging import judge
 from repro_loader.checks.registry import checks_of
 from repro_loader.cli.display import show_report
-from repro_loader.search.reporting import make_report
+from repro_loader.history import events
+from repro_loader.history.storage import History
 from repro_loader.report.condensing import condense
 from repro_loader.report.finding import finding_lines
+from repro_loader.search.reporting import make_report
 from repro_loader.settings.options import Options
-from repro_loader.settings.perturbations import Delays
+from repro_loader.settings.perturbations import Delays, Rerun
 from repro_loader.settings.token import Replay
-from repro_loader.history import events
 
 
-def trace(*happened, **scenario):
+def trace(*happened, under=None):
     target = events.Definition("target", "data.py:20 (build)")
-    return Trace(
-        Scenario(workers=2, epochs=1, **scenario), [target, events.EpochStart(0), *happened, events.Finished()]
-    )
+    scenario = Scenario(workers=2, epochs=1).plus(under)
+    return Trace(History(scenario, [target, events.EpochStart(0), *happened, events.Finished()]))
 
 
 def report_on(family, *traces):
@@ -44,15 +44,15 @@ def overlap():
         events.SectionVisit("tape", at, at + 2_000_000, site="data.py:9", thread="MainThread", worker=n)
         for n, at in enumerate((1, 9001))
     ]
-    return report_on("locks", trace(*visits), trace(*visits, delays=Delays("jitter")))
+    return report_on("locks", trace(*visits), trace(*visits, under=Delays("jitter")))
 
 
 def race():
     def batch(value):
         return events.Batch(0, value, {"id": value}, {"id": value})
 
-    runs = [trace(batch("[0, 1]"), attempt=attempt) for attempt in (0, 2)]
-    return report_on("determinism", *runs, trace(batch("[2, 3]"), delays=Delays("jitter")))
+    runs = [trace(batch("[0, 1]"), under=under) for under in (None, Rerun(2))]
+    return report_on("determinism", *runs, trace(batch("[2, 3]"), under=Delays("jitter")))
 
 
 def stack(*frames):
@@ -79,8 +79,8 @@ def test_whole_report(make, snapshot):
 
 def test_a_race_is_replayed_with_the_delays_that_force_it():
     (finding,) = overlap().findings
-    assert finding.scenario.delays is None
-    assert [scenario.delays for scenario in Replay.decode(finding.replay).scenarios] == [None, Delays("jitter")]
+    assert finding.scenario.get(Delays) is None
+    assert [scenario.get(Delays) for scenario in Replay.decode(finding.replay).scenarios] == [None, Delays("jitter")]
 
 
 def test_json_keeps_what_the_terminal_leaves_out():

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
-from repro_loader.ledger import alignment
-from repro_loader.ledger.alignment import NO_RUN, Alignment, first_occurrences, first_pass, run_length_for, size_of
 from repro_loader.history.values.fields import WHOLE
 from repro_loader.history.values.text import Text, TextFinder
+from repro_loader.ledger import alignment
+from repro_loader.ledger.alignment import NO_RUN, Alignment, first_occurrences, first_pass, run_length_for, size_of
 
 WORDS = np.random.default_rng(0).zipf(1.2, 20_000) % 5000
 

@@ -6,9 +6,9 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from repro_loader.history.values.rows import Rows, column_of
 from repro_loader.ledger import chance
 from repro_loader.ledger.diff import diff, until_repeat
-from repro_loader.history.values.rows import Rows, column_of
 
 names = st.lists(st.sampled_from([0, 1, 2, 3, 300, 2**63, 2**64 - 1, 2**64 - 2]), max_size=8)
 samples = st.lists(st.dictionaries(st.sampled_from("abc"), st.sampled_from(["0", "1", "'x'"])), min_size=2, max_size=6)

@@ -19,12 +19,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from repro_loader.history.events import WriteRefused
+from repro_loader.history.storage import read_events
 from repro_loader.sandbox import linux
 from repro_loader.sandbox.entering import enter, with_the_best_way
 from repro_loader.sandbox.model import LARGEST_COPY, Sandbox, Way
 from repro_loader.sandbox.scratch import Scratch, remove_tree
-from repro_loader.history.events import WriteRefused
-from repro_loader.history.storage import read_events
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these")
 
