@@ -49,7 +49,9 @@ def _share_cut_anew(usual: Tokens, runs: Sequence[Trace]) -> float | None:
     if not found:
         return None
     rows, known = Text.joined(found), usual.one_pass() or usual
-    return size_of(Alignment(known.text, rows, usual.cutting.k).shared_with_rare_text()) / max(1, len(rows))
+    if not len(rows):  # They are padding alone, which only a count of tokens leaves out.
+        return 1
+    return size_of(Alignment(known.text, rows, usual.cutting.k).shared_with_rare_text()) / len(rows)
 
 
 def _new_rows(usual: Tokens, runs: Sequence[Trace]) -> Iterator[Text]:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from repro_loader.history.trace import Trace
 from repro_loader.report.finding import Finding
+
+if TYPE_CHECKING:  # The pytest plugin words results, and must not import NumPy for that.
+    from repro_loader.history.trace import Trace
 
 
 @dataclass(frozen=True)

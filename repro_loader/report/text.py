@@ -34,10 +34,10 @@ def unmet_lines(report: Results) -> Iterator[str]:
 def _gaps(report: Results) -> list[str]:
     """Return the main things that went unchecked, which an `ok` must not hide."""
     unchecked = {check.name for check in report.checks if check.status == "not-checked"}
-    has_coverage = any(check.name == "shard-overlap" for check in report.checks)
+    overlap = next((check.status for check in report.checks if check.name == "shard-overlap"), None)
     gaps = {
-        "ranks": has_coverage and not report._ranks_checked,
-        "coverage": bool(unchecked & {"shard-overlap", "missing-samples"}),
+        "ranks": overlap is not None and not report._ranks_checked,
+        "coverage": overlap != "failed" and bool(unchecked & {"shard-overlap", "missing-samples"}),
         "determinism": "nondeterministic" in unchecked,
     }
     return [name for name, is_gap in gaps.items() if is_gap and not is_unchecked(report)]

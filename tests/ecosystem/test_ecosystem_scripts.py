@@ -35,5 +35,5 @@ def test_a_framework_runs_on_several_ranks_and_splitting_twice_is_caught(run, sc
     assert (fixed["findings"], "resume-mismatch" in fixed["passed"]) == ([], restarts)
     assert {"shard-overlap", "missing-samples", "nondeterministic", "uneven-ranks"} <= fixed["passed"]
     assert "The train and validation loaders have no sample in common." in fixed["notes"]
-    assert {each["steps"] for each in fixed["runs"] if "scout" not in each and "join" not in each} == {1}
+    assert {each["steps"] for each in fixed["runs"] if not each.keys() & {"scout", "watch_checkpoints"}} == {1}
     assert [finding["name"] for finding in run(script, "--split-by-hand")["findings"]] == ["missing-samples"]

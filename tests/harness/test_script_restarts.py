@@ -57,7 +57,7 @@ def test_a_script_that_skips_to_its_position_passes():
     [
         ("repeats", "after 5 batches, rank 0 goes on with batch 0, so it repeats 5 batches"),
         ("skips", "so it skips 2 batches"),
-        ("forgets the epoch", "after 15 batches, rank 0 goes on with batch 3"),
+        ("forgets the epoch", "after 25 batches, rank 0 goes on with batch 1"),
         ("crashes", "fails when it is restarted: KeyError"),
     ],
 )

@@ -278,7 +278,9 @@ def test_a_fault_or_a_crash_in_a_spawned_rank_shows():
 
 
 def test_a_single_process_script_is_not_blamed_for_its_copies():
-    result = check_script("os.mkdir('out')\nfor epoch in range(2):\n    sum(DataLoader(POINTS, 4, shuffle=True))")
+    result = check_script(
+        "os.mkdir('out')\ntorch.manual_seed(0)\nfor epoch in range(2):\n    sum(DataLoader(POINTS, 4, shuffle=True))"
+    )
     assert result.is_clean("nondeterministic", "repeated-epoch")
     assert "joins no process group" in result.reasons["shard-overlap"]
 
@@ -316,7 +318,7 @@ def test_a_script_that_exits_by_itself_is_quoted():
 def test_a_call_that_is_not_simulated_is_named_with_its_line():
     result = check_script("model = start()\ngraph = torch.cuda.CUDAGraph()")
     assert (result.status, result.found) == (2, {})
-    assert "do not cover `graph = torch.cuda.CUDAGraph()` at " in result.notes
+    assert "may not cover `graph = torch.cuda.CUDAGraph()` at " in result.notes
 
 
 def test_ranks_on_one_random_stream_overlap_though_one_is_ahead():
@@ -324,7 +326,7 @@ def test_ranks_on_one_random_stream_overlap_though_one_is_ahead():
         skip = f"    for _ in range({steps} * (dist.get_rank() == 0)):\n        torch.randint(len(text), (8, 1))\n"
         return check_script(NO_LOADER.replace("    while True:\n", skip + "    while True:\n"))
 
-    assert "batch 0 of rank 0 is batch 4 of rank 1" in ahead(4).only("shard-overlap")["witness"]
+    assert ahead(4).only("shard-overlap")["witness"][1].endswith("from rank 0 (batch 0), rank 1 (batch 4)")
     assert "equally seeded generators" in ahead(4000).reasons["shard-overlap"]
 
 
@@ -337,5 +339,10 @@ def test_a_split_that_nothing_seeds_differs_between_the_ranks():
         for batch in DataLoader(train, 2, sampler=DistributedSampler(train)):
             model(batch.cuda()).sum().backward()
     """
-    assert check_script(body).only("shard-overlap")["scenario"]["seeding"] == "per-rank"
+    unseeded = check_script(body).found
+    assert {name: each["severity"] for name, each in unseeded.items()} == {
+        "shard-overlap": "error",
+        "nondeterministic": "warning",
+    }
+    assert "Seed them all alike" in unseeded["shard-overlap"]["fix"]
     assert check_script(body, arguments=["seeded"]).is_clean(*COVERAGE)

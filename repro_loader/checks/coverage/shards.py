@@ -230,6 +230,8 @@ def _fix_for_overlap(ledger: Ledger, trace: Trace) -> str:
         return or_use(advice, "ShardedStream") if is_stream and trace.scenario.workers > 1 else ""
     if ledger.draws_each_batch:
         return "Add the rank to the seed of the generator that draws the batches."
+    if trace.built.kind == "script" and trace.scenario.seeding == "per-rank":
+        return "Each rank draws its own split or order. Seed them all alike before the data is split or shuffled."
     if is_stream or not (table.loaders or trace.built.kind == "sampler"):
         advice = "Keep only this rank's share, and shuffle with the same seed on every rank before you split the data."
         return or_use(advice, "ShardedStream")
