@@ -56,7 +56,9 @@ BROKEN |= {
     )
 }
 BROKEN |= {
-    "buffer_overwrites_its_source": Broken("reported", "missing-samples", {**QUICK, "workers": 0}),
+    "buffer_overwrites_its_source": Broken(
+        "reported", "missing-samples", {**ONE_RANK, "source": f"{HERE}/unfamiliar_reported.py:make_numbered_rows"}
+    ),
     "ranks_cycle_at_different_steps": Broken("reported", "shard-overlap", {**QUICK, "workers": 0}),
     "skipping_resets_the_epoch": Broken("reported", "resume-mismatch", ONE_RANK),
     "shuffle_buffer_not_saved": Broken("reported", "resume-mismatch", ONE_RANK),
