@@ -22,19 +22,17 @@ def plain_epoch(piece: str, epoch: int, folder: Path) -> dict[int, int]:
 
 def faults(cell: Cell, runs: list[list[list[Step]]], folder: Path, *, was_refused: bool) -> Iterator[str]:
     """Yield what is wrong with the steps of each run and rank. What came before a refusal must be right too."""
-    # Streams that belong to workers start over at a resume, and depend on the worker count.
-    draws_belong_to_samples = cell.piece != "FixedWorkerLoader"
     steps = [step for run in runs for rank in run for step in rank]
-    for group in [steps] if draws_belong_to_samples else [[step for rank in run for step in rank] for run in runs]:
-        # Two of a hundred draws from 2**40 are equal by chance once in 200 million runs.
-        draws = [noise for _, _, noises in group for noise in noises]
-        if len(set(draws)) < len(draws):
-            yield "a draw came twice"
+    # Two of a hundred draws from 2**40 are equal by chance once in 200 million runs.
+    draws = [noise for _, _, noises in steps for noise in noises]
+    if len(set(draws)) < len(draws):
+        yield "a draw came twice"
     orders = [[number for of, ids, _ in steps if of == epoch for number in ids] for epoch in range(EPOCHS)]
     copies = 2 if cell.event == cells.SEVERAL else 1
     if any(order.count(number) > copies for order in orders for number in order):
         yield f"a sample came too often in an epoch: {orders}"
-    if _knows_its_epoch(cell) and draws_belong_to_samples:
+    # Draws that belong to workers depend on the worker count and on where a run has resumed.
+    if _knows_its_epoch(cell) and cell.piece != "FixedWorkerLoader":
         due = [plain_epoch(cell.piece, epoch, folder) for epoch in range(EPOCHS)]
         if any(due[epoch][n] != noise for epoch, ids, noises in steps for n, noise in zip(ids, noises, strict=True)):
             yield "the draws are not those of the epoch"

@@ -104,8 +104,10 @@ def _run_rank(run: Run, rank: int, ranks: int, pipe: Connection) -> None:
         LOOPS[run.cell.loop][0](run)
     except Saved:
         pipe.send((run.steps, ""))
-    except Exception:
-        pipe.send((run.steps, traceback.format_exc()))
+    except Exception as error:
+        # After an error in its first iter(loader), Lightning raises another one as it tears down.
+        is_masked = "call `iter(combined_loader)` first" in str(error) and error.__context__ is not None
+        pipe.send((run.steps, "".join(traceback.format_exception(error.__context__ if is_masked else error))))
     else:
         pipe.send((run.steps, ""))
     # A rank that left now would break a collective that the others are still in.

@@ -1,4 +1,4 @@
-"""Finding the pieces inside a loader or a dataset, and passing an epoch on to them."""
+"""Finding the pieces inside a loader or a dataset, and passing an epoch or a state through."""
 
 from __future__ import annotations
 
@@ -9,26 +9,21 @@ from typing import Any
 from torch.utils.data import ChainDataset, ConcatDataset, Dataset, Sampler
 
 _MEMBERS_TO_TRY = 64
+_STATE_METHODS = ("state_dict", "load_state_dict")
 
 
-def forward_epoch(target: object, epoch: int, *, except_to: type | tuple[()] = ()) -> None:
-    """Call ``set_epoch`` on ``target`` or, where it has none, on whatever it wraps."""
-    if isinstance(target, except_to):
-        return
-    if hasattr(target, "set_epoch"):
-        target.set_epoch(epoch)
-    else:
-        forward_epoch_to_parts(target, epoch, except_to=except_to)
-
-
-def forward_epoch_to_parts(target: object, epoch: int, *, except_to: type | tuple[()] = ()) -> None:
-    if isinstance(target, ConcatDataset | ChainDataset):
-        parts: list[object] = list(target.datasets)
-    else:
-        parts = [getattr(target, name, None) for name in ("batch_sampler", "sampler", "dataset")]
-    for part in parts:
-        if part is not None and part is not target:
-            forward_epoch(part, epoch, except_to=except_to)
+def forward_epoch(*targets: object, epoch: int, except_to: type | tuple[()] = ()) -> None:
+    """Call ``set_epoch`` on each target or, where it has none, on whatever it wraps."""
+    for target in targets:
+        if target is None or isinstance(target, except_to):
+            continue
+        if hasattr(target, "set_epoch"):
+            target.set_epoch(epoch)
+        elif isinstance(target, ConcatDataset | ChainDataset):
+            forward_epoch(*target.datasets, epoch=epoch, except_to=except_to)
+        else:
+            parts = (getattr(target, name, None) for name in ("batch_sampler", "sampler", "dataset"))
+            forward_epoch(*(part for part in parts if part is not target), epoch=epoch, except_to=except_to)
 
 
 def parts_of(root: object) -> Iterator[Any]:
@@ -58,3 +53,16 @@ def _parts_in(value: object) -> list[object]:
 def _could_hold_a_part(value: object) -> bool:
     kind = type(value)
     return (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")) and hasattr(value, "__dict__")
+
+
+def lend_state(owner: object, borrower: object) -> None:
+    """Give ``borrower`` the state of ``owner``, if that has one and the borrower's class has none of its own.
+
+    Frameworks take the methods' presence as a promise, and from Python 3.12 on look for them without ``__getattr__``.
+    """
+    if has_state(owner) and not any(hasattr(type(borrower), name) for name in _STATE_METHODS):
+        vars(borrower).update({name: getattr(owner, name) for name in _STATE_METHODS})
+
+
+def has_state(value: object) -> bool:
+    return all(callable(getattr(value, name, None)) for name in _STATE_METHODS)

@@ -122,6 +122,11 @@ class Replica:
         return place
 
     @property
+    def reads_all_by_default(self) -> bool:
+        """Tell whether it takes all the data, and no ``rank`` says that this is meant."""
+        return self.num_replicas == 1 and self._given[1] is None
+
+    @property
     def num_replicas(self) -> int:
         return self._find_place().world_size
 
@@ -141,17 +146,7 @@ class Replica:
 def worker_and_count() -> tuple[int, int]:
     """Return this worker's id and the worker count, for splitting. A process that loads for itself is 0 of 1."""
     info = get_worker_info()
-    if info is None:
-        return 0, 1
-    # Asking for the count first tells an enclosing ShardedStream that the id will be used to split the stream.
-    count = info.num_workers
-    return info.id, count
-
-
-def actual_worker() -> Any:
-    """Return torch's own worker info, also inside a ``ShardedStream``."""
-    info = get_worker_info()
-    return getattr(info, "actual", info)
+    return (0, 1) if info is None else (info.id, info.num_workers)
 
 
 def sync_random_seed(seed: int | None = None, *, group: dist.ProcessGroup | None = None) -> int:

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset
 
 from .._arguments import is_map_style, mismatch
-from .._checkpoints import has_state, lend_state
 from .._lock import SharedLock
+from .._parts import lend_state
 from .._streams.wrapper import StreamWrapper
-from .batched_reads import may_pass_batches
-from .wrapper import Wrapper
+from .wrapper import MapWrapper
 
 T = TypeVar("T")
 
 
-class LockedDataset(Wrapper, Dataset[T]):
+class LockedDataset(MapWrapper[T]):
     """Hold ``lock`` while each sample of ``dataset`` is read, or each batch if it has ``__getitems__``.
 
     ``lock`` is the name of a ``SharedLock``, or any reusable context manager. Wrapping an iterable gives an
@@ -26,6 +25,7 @@ class LockedDataset(Wrapper, Dataset[T]):
     """
 
     _WRAPS = "dataset"
+    _HANDS_BATCHES_ON = True
 
     def __new__(cls, dataset: Any = None, *args: Any, **kwargs: Any) -> LockedDataset[T]:
         # DataLoader tells the two kinds of dataset apart by their class.
@@ -37,24 +37,17 @@ class LockedDataset(Wrapper, Dataset[T]):
             raise TypeError(mismatch("dataset", dataset, "map-style or iterable"))
         if not isinstance(lock, str | AbstractContextManager):
             raise TypeError(mismatch("lock", lock, "a name or a context manager"))
-        super().__init__(draws=False)
+        super().__init__(None)
         self.dataset: Any = dataset
         self.lock: AbstractContextManager[Any] = SharedLock(lock) if isinstance(lock, str) else lock
-        if is_map_style(dataset) and has_state(dataset):
+        if is_map_style(dataset):
             lend_state(dataset, self)
 
-    def __getitem__(self, index: Any) -> T:
-        self._epoch_to_read()
+    def _read(self, index: Any, epoch: int) -> Any:
         with self.lock:
-            sample: T = self.dataset[index]
-        return sample
+            return self.dataset[index]
 
-    @property
-    def __getitems__(self) -> Callable[[list[Any]], Any] | None:
-        return self._read_batch if may_pass_batches(self, LockedDataset, self.dataset) else None
-
-    def _read_batch(self, indices: list[Any]) -> Any:
-        self._epoch_to_read()
+    def _read_batch(self, indices: list[Any], epoch: int) -> Any:
         with self.lock:
             return self.dataset.__getitems__(indices)
 

@@ -14,11 +14,8 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
-from torch.utils.data import Dataset
-
 from .._arguments import INT64_MAX, integer, is_map_style, mismatch, require_choice
 from .._arguments import length as length_of
-from .._parts import forward_epoch
 from .._random.permutation import Permutation
 from .seeded import SeededDataset
 from .wrapper import MapWrapper
@@ -58,7 +55,7 @@ def _weight(name: str, value: Any) -> Fraction:
     return Fraction(float(value))
 
 
-class Mixture(MapWrapper, Dataset[Any]):
+class Mixture(MapWrapper[Any]):
     """Blend map-style datasets by ``weights``, which need not sum to 1. Both are sequences, or both are mappings.
 
     ``length`` says what happens when a source runs out. With ``"first_exhausted"`` the epoch ends, so nothing repeats.
@@ -92,7 +89,7 @@ class Mixture(MapWrapper, Dataset[Any]):
         self._root = _tree(used)
         self._length = self._length_for(length) if isinstance(length, str) else integer("length", length, 1, INT64_MAX)
         self._orders: dict[int, tuple[tuple[int, int], Permutation]] = {}  # of each source's latest pass
-        super().__init__(draws=True, shuffles=True)
+        super().__init__(self.seed, shuffles=True)
 
     def _length_for(self, policy: str) -> int:
         require_choice("length", policy, ("first_exhausted", "all_exhausted"))
@@ -121,7 +118,7 @@ class Mixture(MapWrapper, Dataset[Any]):
         return node, index
 
     def _read(self, index: int, epoch: int) -> Any:
-        source, given = self._locate(index)
+        source, given = self._locate(self._position(index))
         dataset, size = self.datasets[source], self._sizes[source]
         if len(dataset) != size:
             name = self._names[source]
@@ -134,9 +131,8 @@ class Mixture(MapWrapper, Dataset[Any]):
         # The pass's number gives a repeated sample other augmentation.
         return dataset[position, passes] if isinstance(dataset, SeededDataset) else dataset[position]
 
-    def _forward_to_parts(self, epoch: int, except_to: type | tuple[()]) -> None:
-        for dataset in self.datasets:
-            forward_epoch(dataset, epoch, except_to=except_to)
+    def _wrapped(self) -> Sequence[Any]:
+        return self.datasets
 
 
 def _names_and_weights(datasets: Any, weights: Any) -> tuple[list[Any], Any]:

@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
 from .._arguments import integer, mismatch, require_choice
 from .._random.generators import mix
@@ -45,7 +44,7 @@ class _Walk:
         self.marks = np.cumsum(marks, out=marks).data
 
 
-class PackedTokens(MapWrapper, Dataset[dict[str, torch.Tensor]]):
+class PackedTokens(MapWrapper[dict[str, torch.Tensor]]):
     """Join documents end to end, in another order each epoch, and cut them into rows of ``row_length`` tokens.
 
     ``documents`` is a sequence of token sequences or, with ``offsets``, one flat array such as a ``numpy.memmap``, in
@@ -89,14 +88,14 @@ class PackedTokens(MapWrapper, Dataset[dict[str, torch.Tensor]]):
         self._lengths = SharedArray(lengths.astype(np.min_scalar_type(lengths.max()))[order])
         self._counting = np.arange(self.row_length)
         self._walk: tuple[int, _Walk] | None = None
-        super().__init__(draws=shuffle, shuffles=shuffle)
+        super().__init__(self.seed if shuffle else None, shuffles=shuffle)
 
     def __len__(self) -> int:
         return self._rows
 
     def _read(self, index: int, epoch: int) -> dict[str, torch.Tensor]:
         walk, lengths, order = self._walk_of(epoch), self._lengths.array.data, self._order.array.data
-        count, stride, start = len(lengths), walk.stride, index * self._advance
+        count, stride, start = len(lengths), walk.stride, self._position(index) * self._advance
         mark = bisect_right(walk.marks, start) - 1
         slot, skipped = (mark * _STEPS_TO_A_MARK * stride + walk.first) % count, start - walk.marks[mark]
         while skipped >= (size := lengths[slot]):

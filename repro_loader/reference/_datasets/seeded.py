@@ -2,21 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch.utils.data import Dataset
+from torch.utils.data import ChainDataset, ConcatDataset, Dataset
 
 from .._arguments import integer, is_map_style, mismatch
-from .._checkpoints import has_state, lend_state
-from .._random.generators import next_draws, preserved_outside_workers, seed_globals
-from .batched_reads import may_pass_batches
-from .seeding import SeededByPosition
+from .._epochs.epoch import Epoch
+from .._frameworks.reader import Reader
+from .._parts import lend_state, parts_of
+from .._random.generators import ThreadCheck, next_draws, preserved_outside_workers, seed_globals
+from .wrapper import MapWrapper, Wrapper
 
 T = TypeVar("T")
 
 
-class SeededDataset(SeededByPosition, Dataset[T]):
+class Seeded(Wrapper):
+    """A piece that seeds the global generators, and numbers its samples from 0 wherever it stands in a dataset."""
+
+    _draws_by_position = True
+
+    def __init__(self, seed: int, *, shuffles: bool = False) -> None:
+        self.seed = integer("seed", seed)
+        super().__init__(self.seed, shuffles=shuffles)
+        self._check_thread = ThreadCheck(type(self).__name__)
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._check_thread.trust_this_thread()
+
+    def _epoch_to_read(self) -> Epoch:
+        self._check_thread()
+        return super()._epoch_to_read()
+
+    def _check_pass(self, reader: Reader) -> None:
+        super()._check_pass(reader)
+        # One look serves all the pieces of a pass, of which there may be thousands.
+        for part in () if reader.seeds_are_compared else parts_of(reader.dataset):
+            # Other containers, such as StackDataset, may share a seed on purpose to pair an image with its mask.
+            if isinstance(part, ConcatDataset | ChainDataset) and isinstance(part.datasets, list | tuple):
+                _require_distinct_seeds(type(part).__name__, part.datasets)
+        reader.seeds_are_compared = True
+
+
+def _require_distinct_seeds(container: str, members: Any) -> None:
+    first_with_seed: dict[int, tuple[int, Seeded]] = {}
+    for number, member in enumerate(members):
+        for piece in (part for part in parts_of(member) if isinstance(part, Seeded) and part._draws_by_position):
+            earlier, other = first_with_seed.setdefault(piece.seed, (number, piece))
+            # Two subsets of one piece keep its indices, and so their own draws.
+            if earlier != number and (other is not piece or members[earlier] is member):
+                raise ValueError(
+                    f"members {earlier} and {number} of a {container} both draw from seed={piece.seed}, so their samples "
+                    f"would get the same random numbers in pairs. Give each its own seed, or wrap the whole {container}"
+                )
+
+
+class SeededDataset(Seeded, MapWrapper[T]):
     """Make a sample's randomness a function of ``(seed, epoch, index)`` alone.
 
     The global generators of ``random``, NumPy and torch (CPU) are seeded before each sample, and put back
@@ -25,52 +66,40 @@ class SeededDataset(SeededByPosition, Dataset[T]):
     """
 
     _WRAPS = "dataset"
+    _HANDS_BATCHES_ON = True
 
     def __init__(self, dataset: Dataset[T] | Any, *, seed: int = 0) -> None:
         if not is_map_style(dataset):
             raise TypeError(mismatch("dataset", dataset, "map-style (SeededStream takes iterables)"))
         super().__init__(seed)
-        self.dataset = dataset
+        self.dataset: Any = dataset
         self._needs_single_reads = False
-        if has_state(dataset):
-            lend_state(dataset, self)
+        lend_state(dataset, self)
 
-    def __getitem__(self, index: int | tuple[int, int]) -> T:
-        index, name = self._parse(index)
-        epoch = self._prepare_to_read()
+    def _read(self, index: int | tuple[int, int], epoch: int) -> Any:
         with preserved_outside_workers():
-            return self._read_one(index, epoch, name)
+            return self._read_seeded(*self._parse(index), epoch)
 
-    @property
-    def __getitems__(self) -> Callable[[list[Any]], list[T]] | None:
-        return self._read_batch if may_pass_batches(self, SeededDataset, self.dataset) else None
-
-    def _read_batch(self, requests: list[Any]) -> list[T]:
+    def _read_batch(self, indices: list[Any], epoch: int) -> list[T]:
         """Read the batch in one call if that draws nothing. One call cannot give each sample its own stream."""
-        if not requests:
-            return []
-        indices, names = zip(*map(self._parse, requests), strict=True)
-        epoch = self._prepare_to_read()
+        requests = [self._parse(index) for index in indices]
         with preserved_outside_workers():
-            if not self._needs_single_reads:
-                self._seed(epoch, names[-1])
+            if requests and not self._needs_single_reads:
+                last_key = "sample", self.seed, epoch, *requests[-1][1]
+                seed_globals(*last_key)
                 untouched = next_draws()
-                self._seed(epoch, names[-1])
-                samples = self.dataset.__getitems__(list(indices))  # type: ignore[union-attr]
-                if next_draws() == untouched and type(samples) is list and len(samples) == len(indices):
+                seed_globals(*last_key)
+                samples = self.dataset.__getitems__([index for index, _ in requests])
+                if next_draws() == untouched and type(samples) is list and len(samples) == len(requests):
                     # In a worker, the collate function goes on from the last sample's stream.
-                    self._seed(epoch, names[-1])
+                    seed_globals(*last_key)
                     return samples
                 self._needs_single_reads = True
-            return [self._read_one(index, epoch, name) for index, name in zip(indices, names, strict=True)]
+            return [self._read_seeded(index, name, epoch) for index, name in requests]
 
-    def _read_one(self, index: int, epoch: int, name: tuple[int, int]) -> T:
-        self._seed(epoch, name)
-        sample: T = self.dataset[index]
-        return sample
-
-    def _seed(self, epoch: int, name: tuple[int, int]) -> None:
+    def _read_seeded(self, index: int, name: tuple[int, int], epoch: int) -> Any:
         seed_globals("sample", self.seed, epoch, *name)
+        return self.dataset[index]
 
     def _parse(self, index: int | tuple[int, int]) -> tuple[int, tuple[int, int]]:
         """Return the index for the wrapped dataset, and the position and occurrence that name the sample."""
@@ -84,7 +113,3 @@ class SeededDataset(SeededByPosition, Dataset[T]):
             occurrence = integer("occurrence", occurrence, 0)
         index = integer("index", index)
         return index, (index + len(self) if index < 0 else index, occurrence)
-
-    def _prepare_to_read(self) -> int:
-        self._check_thread()
-        return self._epoch_to_read().key

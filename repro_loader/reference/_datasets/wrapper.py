@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
 
-from .._arguments import integer, length
+from torch.utils.data import Dataset, StackDataset, Subset, get_worker_info
+
+from .._arguments import epoch_number, integer, length
 from .._epochs.epoch import Epoch, Origin
-from .._epochs.passes import Piece, lead
+from .._epochs.passes import Piece, pieces_in, set_epoch_in
+from .._frameworks import accelerate
 from .._parts import forward_epoch
+
+T = TypeVar("T")
 
 
 class Wrapper(Piece):
@@ -15,57 +21,73 @@ class Wrapper(Piece):
     _WRAPS: ClassVar[str]
     _forwarded: Epoch | None = None
 
-    @property
-    def _wrapped(self) -> Any:
-        return getattr(self, self._WRAPS)
+    def _wrapped(self) -> Sequence[Any]:
+        return [getattr(self, self._WRAPS)]
 
     def set_epoch(self, epoch: int) -> None:
         """Call before iterating. It reaches persistent workers, and whatever is wrapped in them.
 
         Until the first call, the epoch is that of the loader's sampler or of the framework, or a count of passes.
         """
-        if self._tell_epoch(epoch) and (own := self._clock.own) is not None:
-            self._forward(own)
+        number = epoch_number(epoch)
+        if get_worker_info() is None and (prepared := accelerate.loader_that_counts(number, self)) is not None:
+            for piece in pieces_in(self):
+                piece._hear_accelerate(prepared)
+            return
+        self._take_epoch(number)
+        set_epoch_in(*self._wrapped(), epoch=number)
+        self._forwarded = self._clock.own
 
     def __len__(self) -> int:
-        return length(self._WRAPS, self._wrapped)
+        return length(self._WRAPS, getattr(self, self._WRAPS))
 
     def _epoch_to_read(self) -> Epoch:
-        """Return the epoch, first passing it to this process's copy of what is wrapped if that is behind."""
-        epoch = super()._epoch_to_read()
+        return self._forward(super()._epoch_to_read())
+
+    def _forward(self, epoch: Epoch) -> Epoch:
+        """Pass the epoch to this process's copy of what is wrapped, if that is behind. Pieces follow by themselves."""
         if epoch != self._forwarded and epoch.origin is not Origin.COUNTED:
-            self._forward(epoch)
+            forward_epoch(*self._wrapped(), epoch=epoch.number, except_to=Wrapper)
+            self._forwarded = epoch
         return epoch
 
-    def _forward(self, epoch: Epoch) -> None:
-        # Inner wrappers follow the pass by themselves, and calling set_epoch would end that.
-        self._forward_to_parts(epoch.number, except_to=() if epoch.origin is Origin.SET else Wrapper)
-        if epoch.origin is Origin.SET:
-            lead(self, Epoch(epoch.number))
-        self._forwarded = epoch
 
-    def _forward_to_parts(self, epoch: int, except_to: type | tuple[()]) -> None:
-        forward_epoch(self._wrapped, epoch, except_to=except_to)
+class MapWrapper(Wrapper, Dataset[T]):
+    """A map-style piece. A batch asks for the epoch once."""
 
+    # Whether a batch is worth reading at once only if the wrapped dataset can do so.
+    _HANDS_BATCHES_ON = False
 
-class MapWrapper(Wrapper):
-    """A dataset with a length of its own, whose samples are a function of the index and the epoch."""
-
-    def _read(self, index: int, epoch: int) -> Any:
+    def _read(self, index: Any, epoch: int) -> T:
         raise NotImplementedError
 
-    def __getitem__(self, index: int) -> Any:
-        return self._read(self._position(index), self._epoch_to_read().key)
+    def _read_batch(self, indices: list[Any], epoch: int) -> Any:
+        return [self._read(index, epoch) for index in indices]
 
-    def __getitems__(self, indices: list[int]) -> list[Any]:
-        """A batch asks for the epoch once."""
-        if type(self).__getitem__ is not MapWrapper.__getitem__:  # A subclass's own must not be bypassed.
-            return [self[index] for index in indices]
-        epoch = self._epoch_to_read().key
-        return [self._read(self._position(index), epoch) for index in indices]
+    def __getitem__(self, index: Any) -> T:
+        return self._read(index, self._epoch_to_read().key)
+
+    @property
+    def __getitems__(self) -> Callable[[list[Any]], Any] | None:
+        # A subclass's own __getitem__ must not be bypassed.
+        if type(self).__getitem__ is not MapWrapper.__getitem__:
+            return None
+        if self._HANDS_BATCHES_ON and not has_batched_reads(*self._wrapped()):
+            return None
+        return lambda indices: self._read_batch(indices, self._epoch_to_read().key)
 
     def _position(self, index: int) -> int:
         index, size = index if type(index) is int else integer("index", index), len(self)
         if not -size <= index < size:
             raise IndexError(f"index {index} is out of range for a {type(self).__name__} of length {size}")
         return index % size
+
+
+def has_batched_reads(dataset: object) -> bool:
+    """Tell whether ``__getitems__`` is there and can save anything. torch's containers always have it."""
+    if type(dataset) is Subset:
+        return has_batched_reads(dataset.dataset)
+    if type(dataset) is StackDataset:
+        members = dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets
+        return any(map(has_batched_reads, members))
+    return callable(getattr(dataset, "__getitems__", None))

@@ -12,6 +12,8 @@ from .._shared_bytes import SharedBytes
 
 # No run has so many epochs, so a repeat's key is no other epoch's.
 _REPEAT_SHIFT = 40
+# This is above every bit of an epoch's key.
+_PART_SHIFT = 128
 
 
 class Origin(enum.IntEnum):
@@ -34,6 +36,10 @@ class Epoch(NamedTuple):
         """Return what seeds are made from."""
         return self.number + (self.repeat << _REPEAT_SHIFT)
 
+    def key_of_part(self, part: int) -> int:
+        """Return a key for a later part of this pass, whose draws start over and must not be those of part 0."""
+        return self.key + (part << _PART_SHIFT)
+
 
 UNTOLD = Epoch(0, Origin.COUNTED)
 
@@ -55,9 +61,10 @@ class EpochCell:
         number, origin, repeat = self._words
         return Epoch(number, Origin(origin), repeat) if origin else None
 
-    def set(self, epoch: Epoch) -> None:
+    def set(self, epoch: Epoch | None) -> None:
         self._take_ownership()
-        self._words[0], self._words[2], self._words[1] = epoch.number, epoch.repeat, epoch.origin
+        number, origin, repeat = epoch or (0, 0, 0)
+        self._words[0], self._words[2], self._words[1] = number, repeat, origin
 
     def _use(self, memory: SharedBytes, owner: int | None) -> None:
         self._memory, self._owner = memory, owner

@@ -14,27 +14,27 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .. import _frameworks
-from .._arguments import epoch_number, length_if_any
-from .._frameworks import accelerate, torch_loaders
-from .._parts import parts_of
-from .clock import Clock
+from .._arguments import length_if_any
+from .._frameworks import accelerate, find_reader, torch_loaders
+from .._frameworks.reader import Reader
+from .._parts import forward_epoch, parts_of
+from .clock import Clock, count_of, leader_of
 from .epoch import UNTOLD, Epoch, EpochCell, Origin
-from .reading import Reading
 
 
 @dataclass
 class Plan:
     """What one piece is to do in one pass."""
 
-    # None until a worker has fetched it from `announced`.
+    # None until it has been fetched from `announced`, where the rank names each pass.
     epoch: Epoch | None = None
+    announced: EpochCell | None = None
     # A refusal waits for the first read, since an exception in a fork hook would be ignored.
     refusal: Exception | None = None
     # The same for want of an epoch, which a call of set_epoch inside the pass can still cure.
     needs_epoch: Exception | None = None
-    # Where the rank announces each pass to the workers. While that is empty, persistent ones count for themselves.
-    announced: EpochCell | None = None
+    is_being_read: bool = False
+    # Persistent workers count the passes that the rank does not name, and the loop may or may not count alike.
     is_persistent: bool = False
     has_count: bool = False
     can_be_saved: bool = False
@@ -46,174 +46,144 @@ class Plan:
 class Piece:
     """Something that a loader reads and that needs the epoch of the pass."""
 
-    def __init__(self, *, draws: bool, shuffles: bool = False) -> None:
-        self._clock = Clock(type(self).__name__.lstrip("_"), draws=draws, shuffles=shuffles)
+    def __init__(self, seed: int | None, *, shuffles: bool = False) -> None:
+        self._clock = Clock(type(self).__name__.lstrip("_"), seed, shuffles=shuffles)
         # In the rank, the plan for the workers that are starting. In a worker, that of its current pass.
         self._workers_plan: Plan | None = None
         self._fetcher: weakref.ref[Any] | None = None
 
-    def _check_pass(self, reading: Reading) -> None:
+    def _check_pass(self, reader: Reader) -> None:
         """Raise if this pass cannot be right. It is called in the rank."""
-        if self._clock.draws:
-            reading.loop.require_resumable(reading.dataset, reading.restored)
+        if self._clock.draws or isinstance(self, IterableDataset):
+            reader.require_sound_resume()
 
-    def _tell_epoch(self, number: int) -> bool:
-        """Take a call of ``set_epoch``, and tell whether it was the program's own."""
-        number = epoch_number(number)
-        if get_worker_info() is None and accelerate.is_relaying_set_epoch():
-            self._hear_accelerate()
-            return False
-        self._revise_plans(Epoch(number, Origin.SET))
-        self._clock.set(number)
-        return True
-
-    def _hear_accelerate(self) -> None:
-        """A pass reads accelerate's count by itself, but persistent workers begin theirs unseen."""
-        prepared = accelerate.starting_loader()
-        for piece in pieces_in(self):
-            if not _frameworks.is_passing_its_count():
-                piece._clock.trust_count()
-            elif prepared is not None and torch_loaders.persistent_iterator(prepared) is not None:
-                plans = _passes.get(torch_loaders.persistent_iterator(prepared))
-                plan = None if plans is None else plans.get(piece._clock)
-                reading = Reading(_frameworks.running_loop(), prepared.dataset, prepared.batch_sampler)
-                if plan is not None and plan.announced is not None and reading.leader is None:
-                    plan.announced.set(piece._clock.choose(reading))
-
-    def _revise_plans(self, epoch: Epoch) -> None:
-        """A pass takes a new epoch if it has not read yet, or if the call comes from a dataset inside it."""
-        if get_worker_info() is not None:
-            own_plan = self._enter_workers_pass(Plan(epoch))
+    def _take_epoch(self, number: int) -> None:
+        """Take the program's epoch, also for a pass that has not read this yet and for the pass of a worker."""
+        epoch = Epoch(number, Origin.SET)
+        if get_worker_info() is not None and (own_plan := self._workers_plan) is not None:
             own_plan.epoch, own_plan.needs_epoch = epoch, None
-            return
-        running = torch_loaders.running_iterator()
-        for iterator, plans in list(_passes.items()):
-            plan = plans.get(self._clock)
-            if plan is None or (iterator is not running and torch_loaders.has_delivered(iterator)):
+        for iterator, plans in list(_passes.items()) if get_worker_info() is None else ():
+            if (plan := plans.get(self._clock)) is None or plan.is_being_read:
                 continue
             if not torch_loaders.has_workers(iterator):
                 plan.epoch, plan.needs_epoch = epoch, None
-            elif self._clock.draws and not plan.needs_epoch and torch_loaders.has_undelivered_batches(iterator):
-                self._require_same_number(epoch, plan)
+            elif torch_loaders.has_undelivered_batches(iterator) and not torch_loaders.batches_delivered(iterator):
+                self._require_same_number(number, plan)
+        self._clock.set(number)
 
-    def _require_same_number(self, epoch: Epoch, plan: Plan) -> None:
+    def _require_same_number(self, number: int, plan: Plan) -> None:
         begun = self._clock.own or (plan.announced and plan.announced.get()) or plan.epoch
-        if begun and begun.number != epoch.number:
+        if begun and begun.number != number and self._clock.draws:
             raise RuntimeError(
-                f"set_epoch({epoch.number}) comes too late: workers are already reading {self._clock.piece} in epoch "
+                f"set_epoch({number}) comes too late: workers are already reading {self._clock.name} in epoch "
                 f"{begun.number}. Call it before iter(loader) (in Lightning, first in train_dataloader)"
             )
 
-    def _follow(self, epoch: Epoch) -> None:
-        if epoch.origin is Origin.COUNTED and epoch.key and self._clock.own is None:
-            self._clock.require_countable(can_be_saved=False)
-        self._clock.follow(epoch)
-        if get_worker_info() is not None and self._clock.own is None:
-            self._enter_workers_pass(Plan(epoch)).epoch = epoch
+    def _hear_accelerate(self, prepared: Any) -> None:
+        """A pass reads accelerate's count by itself, but persistent workers begin theirs unseen."""
+        iterator = torch_loaders.kept_iterator(prepared)
+        self._clock.hear_count(prepared.iteration, torch_loaders.progress(iterator))
+        plan = _passes[iterator].get(self._clock) if iterator in _passes else None
+        reader = find_reader(prepared.dataset, accelerate.indices_of(prepared))
+        if plan is not None and plan.is_persistent and plan.announced is not None and leader_of(reader) is None:
+            plan.announced.set(self._clock.choose(reader))
+            self._clock.guard.watch(iterator)
 
     def _plan(self) -> Plan | None:
         """Return the plan of the pass that is reading this, if a loader is."""
         if get_worker_info() is not None:
-            return self._enter_workers_pass(self._workers_plan or self._plan_out_of_sight())
+            return self._plan_in_worker()
         if (iterator := torch_loaders.running_iterator()) is None:
             return None
-        plans = _passes[iterator] if iterator in _passes else _begin_pass(Reading.find())
+        plans = _passes[iterator] if iterator in _passes else _begin_pass(find_reader())
         if self._clock not in plans:
             # The piece was built during the pass, or is hidden in a closure.
-            plans[self._clock] = self._make_plan(Reading.find(), told=self._clock.cell.get())
+            told = self._clock.cell.get()
+            plans[self._clock] = self._make_plan(find_reader()) if told is None else Plan(told)
         return plans[self._clock]
 
     def _epoch_to_read(self) -> Epoch:
         if (plan := self._plan()) is None:
-            return self._epoch_without_a_loader()
+            count = None if self._clock.own else find_reader().count
+            return (self._clock.cell.get() or UNTOLD) if count is None else Epoch(count)
         if (refusal := plan.refusal or plan.needs_epoch) is not None:
             # A copy is raised, or the plan would hold the traceback and with it the loader.
             raise type(refusal)(*refusal.args)
-        if plan.epoch is None and plan.announced is not None:
-            plan.epoch = plan.announced.get()
-        return plan.epoch or UNTOLD
+        plan.epoch = plan.epoch or (plan.announced and plan.announced.get()) or UNTOLD
+        plan.is_being_read = True
+        return plan.epoch
 
-    def _epoch_without_a_loader(self) -> Epoch:
-        if (own := self._clock.own) is not None:
-            return own
-        count = _frameworks.running_loop().count()
-        return (self._clock.cell.get() or UNTOLD) if count is None else Epoch(count)
-
-    def _plan_out_of_sight(self) -> Plan:
-        """Plan for a piece that the rank could not find in the loader's dataset."""
-        plan = Plan(self._clock.cell.get(), announced=self._clock.cell, is_persistent=True)
-        if plan.epoch is None and self._clock.draws:
-            plan.needs_epoch = RuntimeError(
-                f"{self._clock.piece} was built in a worker or is no attribute of the loader's dataset, so no epoch "
-                "reaches it and it would repeat its draws. Call its set_epoch before every epoch"
-            )
+    def _make_plan(self, reader: Reader) -> Plan:
+        self._clock.accelerates_call = None
+        plan = Plan(
+            is_persistent=getattr(reader.loader, "persistent_workers", False),
+            has_count=reader.has_framework or bool(count_of(reader)),
+            can_be_saved=reader.can_be_saved,
+        )
+        if reader.can_be_saved and reader.dataset is self and not reader.edits_state:
+            plan.saves_position = not torch_loaders.lacks_stream_state(reader.restored)
+        try:
+            self._check_pass(reader)
+        except Exception as error:
+            plan.refusal = error.with_traceback(None)
+        try:
+            self._plan_epochs(plan, reader)
+        except RuntimeError as error:
+            plan.needs_epoch = error.with_traceback(None)
         return plan
 
-    def _enter_workers_pass(self, first: Plan) -> Plan:
-        plan = self._workers_plan = self._workers_plan or first
-        if not plan.is_persistent or (fetcher := torch_loaders.running_fetcher()) is None:
-            return plan
-        if self._fetcher is not None and self._fetcher() is not fetcher:
-            self._begin_next_pass(plan)
-        self._fetcher = weakref.ref(fetcher)
+    def _plan_epochs(self, plan: Plan, reader: Reader) -> None:
+        clock = self._clock
+        if (leader := leader_of(reader)) is not None and clock.own is None:
+            # A sampler restores its state, and so learns its epoch, after the workers have started.
+            plan.announced = leader._announced
+            return
+        plan.epoch = clock.choose(reader)
+        clock.guard.watch(reader.iterator)
+        if not plan.is_persistent:
+            return
+        follows = not plan.has_count and clock.cell.get() is not None
+        plan.announced = clock.cell if follows else EpochCell()
+        if (
+            follows
+            or clock.own
+            or not clock.draws
+            or not reader.restored
+            or (reader.edits_state and reader.dataset is self)
+        ):
+            return
+        left = (length_if_any(reader.indices) or 0) - torch_loaders.batches_saved(reader.restored)
+        misses_a_pass = left < reader.loader.num_workers and not isinstance(reader.dataset, IterableDataset)
+        if misses_a_pass or reader.restores_finished_pass:
+            raise RuntimeError(
+                f"persistent workers would miscount the epochs of {clock.name} after this resume at the end "
+                "of a pass. Call its set_epoch before every epoch, or use a reference sampler"
+            )
+
+    def _plan_in_worker(self) -> Plan:
+        if (plan := self._workers_plan) is None:
+            plan = self._workers_plan = Plan(self._clock.cell.get(), self._clock.cell, is_persistent=True)
+            if plan.epoch is None and self._clock.draws:
+                plan.needs_epoch = RuntimeError(
+                    f"{self._clock.name} was built in a worker or is no attribute of the loader's dataset, so no epoch "
+                    "reaches it and it would repeat its draws. Call its set_epoch before every epoch"
+                )
+        if plan.is_persistent and (fetcher := torch_loaders.running_fetcher()) is not None:
+            if self._fetcher is not None and self._fetcher() is not fetcher:
+                self._begin_next_pass(plan)
+            self._fetcher = weakref.ref(fetcher)
         return plan
 
     def _begin_next_pass(self, plan: Plan) -> None:
         """Move a persistent worker on to its next pass."""
         previous, plan.rounds = plan.epoch or UNTOLD, 0
         plan.epoch = self._clock.own or (plan.announced.get() if plan.announced else None)
-        if plan.epoch is None:
-            plan.epoch = Epoch(previous.number + 1, previous.origin, 0 if plan.has_count else previous.repeat)
-            try:
-                if not plan.has_count:
-                    self._clock.require_countable(can_be_saved=plan.can_be_saved)
-            except RuntimeError as error:
-                plan.needs_epoch = error.with_traceback(None)
-        else:
+        if plan.epoch is not None:
             plan.needs_epoch = None
-
-    def _make_plan(self, reading: Reading, told: Epoch | None = None) -> Plan:
-        restored, has_workers = reading.restored, torch_loaders.has_workers(reading.iterator)
-        plan = Plan(
-            is_persistent=getattr(reading.loader, "persistent_workers", False),
-            has_count=reading.loop.count() is not None or bool(reading.samplers_number),
-            can_be_saved=reading.can_be_saved,
-            saves_position=reading.can_be_saved
-            and reading.dataset is self
-            and not reading.loop.edits_loader_state
-            and not (restored and torch_loaders.lacks_stream_state(restored)),
-        )
-        try:
-            self._check_pass(reading)
-        except Exception as error:
-            plan.refusal = error.with_traceback(None)
-        try:
-            if has_workers and reading.leader is not None and self._clock.own is None:
-                # A sampler restores its state, and so learns its epoch, after the workers have started.
-                plan.announced = reading.leader.cell_for_workers()
-            else:
-                plan.epoch = told or self._clock.choose(reading)
-                self._plan_later_passes(plan, reading)
-        except RuntimeError as error:
-            plan.needs_epoch = error.with_traceback(None)
-        return plan
-
-    def _plan_later_passes(self, plan: Plan, reading: Reading) -> None:
-        if not plan.is_persistent:
             return
-        follows = not plan.has_count and self._clock.cell.get() is not None
-        plan.announced = self._clock.cell if follows else EpochCell()
-        if follows or self._clock.own or not self._clock.draws or reading.restored is None:
-            return
-        is_stream = isinstance(reading.dataset, IterableDataset)
-        left = (length_if_any(reading.loader) or 0) - torch_loaders.batches_delivered(reading.restored)
-        misses_a_pass = not is_stream and left < reading.loader.num_workers
-        is_announced = reading.loop.edits_loader_state and reading.dataset is self
-        if (misses_a_pass or torch_loaders.pass_was_over(reading.restored)) and not is_announced:
-            raise RuntimeError(
-                f"persistent workers would miscount the epochs of {self._clock.piece} after this resume at the end "
-                "of a pass. Call its set_epoch before every epoch, or use a reference sampler"
-            )
+        plan.epoch = previous._replace(number=previous.number + 1)
+        if not plan.has_count:
+            self._clock.require_countable(can_be_saved=plan.can_be_saved)
 
     def __getstate__(self) -> dict[str, Any]:
         _before_a_worker_starts()
@@ -224,32 +194,41 @@ def pieces_in(root: object) -> Iterator[Piece]:
     return (part for part in parts_of(root) if isinstance(part, Piece))
 
 
+def set_epoch_in(*roots: object, epoch: int) -> None:
+    """Pass the program's epoch on, also to the pieces in containers that have no ``set_epoch``."""
+    forward_epoch(*roots, epoch=epoch)
+    for piece in (piece for root in roots for piece in pieces_in(root)):
+        piece._take_epoch(epoch)
+
+
 def lead(root: object, epoch: Epoch) -> None:
     """Offer ``epoch`` to the pieces in ``root`` whose epoch the program does not set itself."""
     for piece in pieces_in(root):
-        piece._follow(epoch)
+        if epoch.origin is Origin.COUNTED and epoch.key and piece._clock.own is None:
+            piece._clock.require_countable(can_be_saved=False)
+        piece._clock.follow(epoch)
+        if get_worker_info() is not None and piece._clock.own is None:
+            piece._workers_plan = Plan(epoch)
 
 
 # Plans are keyed by the piece's clock, as a subclass of the piece may define equality and so have no hash.
 _passes: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Clock, Plan]] = weakref.WeakKeyDictionary()
 
 
-def _begin_pass(reading: Reading) -> weakref.WeakKeyDictionary[Clock, Plan]:
-    plans = _passes[reading.iterator] = weakref.WeakKeyDictionary()
+def _begin_pass(reader: Reader) -> weakref.WeakKeyDictionary[Clock, Plan]:
+    plans = _passes[reader.iterator] = weakref.WeakKeyDictionary()
     # A FixedWorkerLoader seeds its workers through worker_init_fn, which accelerate hands on to the loader it builds.
-    for piece in (*pieces_in(reading.dataset), *pieces_in(getattr(reading.loader, "worker_init_fn", None))):
-        plans[piece._clock] = piece._make_plan(reading)
-        if torch_loaders.has_workers(reading.iterator):
+    for piece in (*pieces_in(reader.dataset), *pieces_in(getattr(reader.loader, "worker_init_fn", None))):
+        plans[piece._clock] = piece._make_plan(reader)
+        if torch_loaders.has_workers(reader.iterator):
             piece._workers_plan = plans[piece._clock]
     return plans
 
 
 def _before_a_worker_starts() -> None:
     iterator = torch_loaders.running_iterator() if EpochCell.living and get_worker_info() is None else None
-    if torch_loaders.has_workers(iterator) and iterator not in _passes:
-        reading = Reading.find()
-        if reading.loader is not None:
-            _begin_pass(reading)
+    if torch_loaders.has_workers(iterator) and iterator not in _passes and (reader := find_reader()).loader is not None:
+        _begin_pass(reader)
 
 
 if hasattr(os, "register_at_fork"):

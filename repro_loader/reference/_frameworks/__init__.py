@@ -1,30 +1,24 @@
-"""What the frameworks know of a pass and do not tell its pieces. No framework is imported."""
+"""What torch and the frameworks know of a pass. No framework is imported, and none is changed."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch.utils.data import get_worker_info
 
-from . import accelerate, lightning, torch_loaders
-from .lookup import running
-from .loop import Loop
+from . import accelerate, lightning, torch_loaders, transformers
+from .reader import Reader
 
 
-def running_loop() -> Loop:
-    # A forked worker inherits the stack of the moment when it started, which soon goes stale.
+def find_reader(dataset: Any = None, indices: Any = None) -> Reader:
+    """Describe the pass that is beginning: that of the given parts, or else that of the loader which is at work."""
+    reader = torch_loaders.running_reader() if dataset is None else Reader(dataset, indices)
+    # A forked worker inherits the frameworks as they were when it started, which soon goes stale.
     if get_worker_info() is not None:
-        return Loop()
-    return accelerate.find() or lightning.find() or accelerate.unprepared()
-
-
-def is_passing_its_count() -> bool:
-    """Tell whether a call of ``set_epoch`` is a framework's, which must not overrule the program's."""
-    return get_worker_info() is None and (accelerate.is_passing_its_count() or lightning.is_passing_its_count())
-
-
-def is_reading_ahead() -> bool:
-    return running(("accelerate.data_loader", "repro_loader.reference._loaders.prefetcher")) is not None
-
-
-def is_taking_a_snapshot() -> bool:
-    """Tell whether a state is being taken by a loader that will match it with the batch that the loop gets."""
-    return torch_loaders.is_saving() or running(("repro_loader.reference._checkpoints",)) is not None
+        return reader
+    if (prepared := accelerate.loader_of(reader)) is not None:
+        accelerate.describe(reader, prepared)
+        transformers.describe(reader, prepared)
+    else:
+        lightning.describe(reader)
+    return reader

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._arguments import integer, require_iterable
-from .parcel import Parcel
 from .policies import DispatchPolicy
+from .shared_item import SharedItem
 
 # How often a blocked reader looks at the clock.
 _STALL_CHECK_SECONDS = 0.1
@@ -24,7 +24,7 @@ class Dispatcher:
         self._buffer_size = buffer_size
         self._stall_timeout = stall_timeout
         self._changed = threading.Condition()
-        self._backlogs: dict[int, deque[Parcel]] = {worker: deque() for worker in range(num_workers)}
+        self._backlogs: dict[int, deque[SharedItem]] = {worker: deque() for worker in range(num_workers)}
         self._hungry: set[int] = set()
         self._trainer_waiting_since: float | None = None
         self._source_ended = False
@@ -39,11 +39,11 @@ class Dispatcher:
             # Not enumerate(), which would keep each chunk alive until the next has been loaded.
             for item in items:
                 recipients = self._recipients(position, item)
-                parcel = Parcel(item) if recipients else None
+                shared = SharedItem(item) if recipients else None
                 del item
-                if parcel is not None:
-                    self._wait_to_deliver(parcel, recipients)
-                del parcel
+                if shared is not None:
+                    self._wait_to_deliver(shared, recipients)
+                del shared
                 if not self._backlogs:
                     break
                 position += 1  # noqa: SIM113
@@ -56,8 +56,8 @@ class Dispatcher:
             if isinstance(items, Generator):
                 items.close()
 
-    def wait_for_parcel(self, worker: int) -> Parcel | None:
-        """Return the worker's next parcel, or ``None`` when no more will come."""
+    def wait_for_item(self, worker: int) -> SharedItem | None:
+        """Return the worker's next item, or ``None`` when no more will come."""
         with self._changed:
             self._hungry.add(worker)
             self._changed.wait_for(lambda: worker not in self._backlogs or self._backlogs[worker] or self._source_ended)
@@ -90,7 +90,7 @@ class Dispatcher:
         require_iterable("policy(...)", workers)
         return {integer("policy's worker", worker, 0, self._num_workers - 1) for worker in workers}
 
-    def _wait_to_deliver(self, parcel: Parcel, recipients: set[int]) -> None:
+    def _wait_to_deliver(self, shared: SharedItem, recipients: set[int]) -> None:
         blocked_since = time.monotonic()
         with self._changed:
             while full := [w for w in recipients if len(self._backlogs.get(w, ())) >= self._buffer_size]:
@@ -105,5 +105,5 @@ class Dispatcher:
                         )
                 self._changed.wait(_STALL_CHECK_SECONDS)
             for worker in recipients & self._backlogs.keys():
-                self._backlogs[worker].append(parcel)
+                self._backlogs[worker].append(shared)
             self._changed.notify_all()

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .._arguments import epoch_number, integer, mismatch
-from .._epochs.epoch import Epoch
-from .._epochs.passes import lead
-from .._epochs.reading import Leader, Reading
-from .._frameworks import accelerate, running_loop
-from .._frameworks.lightning import errors_unmasked
-from .._parts import forward_epoch, forward_epoch_to_parts
+from .._epochs.clock import Leader
+from .._epochs.epoch import UNTOLD
+from .._epochs.passes import set_epoch_in
+from .._frameworks import accelerate, find_reader
+from .._parts import forward_epoch
 from .._random.generators import ThreadCheck, iterate_privately
 from .._samplers.distributed import Dealer
 from .worker_seeds import ReseedingBatches, WorkerSeeder
@@ -27,9 +27,8 @@ class FixedWorkerLoader(DataLoader[T]):
 
     torch already gives each worker a queue and delivers in order. This adds seeds that no earlier iteration can
     shift, and never touches the caller's generators. No workers gives the batches of one worker. Until
-    ``set_epoch`` is called, the epoch is the sampler's, the framework's or a count of passes.
-    Other options are ``DataLoader``'s, except
-    ``generator`` and ``in_order=False``.
+    ``set_epoch`` is called, the epoch is the sampler's, the framework's or a count of passes. Other options are
+    ``DataLoader``'s, except ``generator`` and ``in_order=False``.
     """
 
     def __init__(
@@ -47,6 +46,10 @@ class FixedWorkerLoader(DataLoader[T]):
         original = options.get("worker_init_fn")
         if isinstance(original, WorkerSeeder):
             options.update(worker_init_fn=original.user_init, generator=None)
+            rank = original._given_rank if rank is None else rank
+            if isinstance(rebuilt := options.get("batch_sampler"), ReseedingBatches):
+                build = partial(original.type_of_batches, **rebuilt.batching)
+                options["batch_sampler"] = build(rebuilt.batches) if rebuilt.batching else rebuilt.batches
         if not options.get("in_order", True):
             raise ValueError(mismatch("in_order", options["in_order"], "True, or timing would decide the order"))
         if (generator := options.pop("generator", None)) is not None:
@@ -54,18 +57,22 @@ class FixedWorkerLoader(DataLoader[T]):
         is_stream = isinstance(dataset, IterableDataset)
         if shuffle and not is_stream and options.get("sampler") is None and options.get("batch_sampler") is None:
             # RandomSampler's order depends on how often it was iterated before.
-            options["sampler"], shuffle = Dealer(dataset, 1, 0, seed=self.seed), None  # type: ignore[arg-type]
+            options["sampler"], shuffle = Dealer(dataset, 1, seed=self.seed), None  # type: ignore[arg-type]
         super().__init__(dataset, batch_size, shuffle, generator=torch.Generator(), **options)
-        self._seeder = WorkerSeeder(self.seed, rank, self.worker_init_fn)
-        if isinstance(original, WorkerSeeder) and rank is None:
-            self._seeder.rank = original._given_rank
-        self.worker_init_fn = self._seeder
+        self.worker_init_fn = self._seeder = WorkerSeeder(self.seed, rank, self.worker_init_fn)
         self._check_thread = ThreadCheck("FixedWorkerLoader without workers")
         if self.persistent_workers and (is_stream or self.batch_sampler is None):
             raise ValueError(
                 "persistent_workers=True needs a map-style dataset and batching; "
                 "use a DataLoader over SeededStream or SeededDataset instead"
             )
+        # accelerate builds a plain loader from the parts, so those must do the seeding by themselves, or refuse.
+        if self.persistent_workers:
+            self._seeder.type_of_batches = type(self.batch_sampler)
+            batches = vars(self)["batch_sampler"] = ReseedingBatches(self.batch_sampler)
+            batches.seeder = self._seeder
+        if not self.num_workers:
+            self.collate_fn = partial(_collate_unless_prepared, self.collate_fn)
 
     @property
     def rank(self) -> int:
@@ -86,43 +93,30 @@ class FixedWorkerLoader(DataLoader[T]):
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch here, and on the sampler and dataset."""
         self.epoch = epoch
-        forward_epoch_to_parts(self, self.epoch)
-        lead(self.dataset, Epoch(self.epoch))
+        set_epoch_in(self.batch_sampler, self.sampler, self.dataset, epoch=self.epoch)
         self._check_thread.trust_this_thread()
 
-    @property
-    def batch_sampler(self) -> Any:
-        # accelerate builds a plain loader from the parts, so those must do the seeding by themselves.
-        if not accelerate.is_rebuilding(self):
-            return vars(self)["batch_sampler"]
-        if not self.num_workers:
-            raise ValueError(
-                "accelerator.prepare turns a FixedWorkerLoader without workers into a plain DataLoader, which "
-                "ignores its seed. Pass num_workers=1 or more, or use SeededDataset"
-            )
-        return self._reseeding(vars(self)["batch_sampler"])
-
-    @batch_sampler.setter
-    def batch_sampler(self, batches: Any) -> None:
-        vars(self)["batch_sampler"] = batches
-
-    @property
-    def _index_sampler(self) -> Any:
-        return self._reseeding(super()._index_sampler)
-
-    def _reseeding(self, batches: Any) -> Any:
-        return ReseedingBatches(batches, self._seeder) if self.persistent_workers else batches
-
-    @errors_unmasked()
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        reading = Reading(running_loop(), self.dataset, super()._index_sampler)
+        reader, seeder = find_reader(self.dataset, accelerate.indices_of(self)), self._seeder
         sampler = getattr(self.batch_sampler, "sampler", self.sampler)
-        if reading.loop.tells_sampler_late and not isinstance(sampler, Leader):
-            forward_epoch(sampler, reading.loop.count() or 0)
-        self._seeder.is_ready = False
-        self._seeder.begin_pass(reading)
-        self.generator.set_state(self._seeder.base_generator().get_state())
+        if reader.trains and seeder.epoch is UNTOLD and not isinstance(sampler, Leader):
+            # Lightning starts its first pass before it tells its own sampler the epoch.
+            forward_epoch(sampler, epoch=reader.count or 0)
+        seeder.is_ready = False
+        seeder.begin_pass(reader)
+        self.generator.set_state(seeder.base_generator().get_state())
         if self.num_workers:
             return super().__iter__()
-        self._seeder.is_ready = False
-        return iterate_privately(super().__iter__, self._check_thread, *self._seeder.key(0))
+        batches = iterate_privately(super().__iter__, self._check_thread, *seeder.key(0))
+        seeder.is_ready = False
+        seeder._clock.guard.watch(batches)
+        return batches
+
+
+def _collate_unless_prepared(collate: Callable[[Any], Any], samples: Any) -> Any:
+    if accelerate.open_loaders() and find_reader().edits_state:
+        raise ValueError(
+            "accelerator.prepare turns a FixedWorkerLoader without workers into a plain DataLoader, which "
+            "ignores its seed. Pass num_workers=1 or more, or use SeededDataset"
+        )
+    return collate(samples)

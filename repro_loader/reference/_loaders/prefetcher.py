@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import queue
 import threading
@@ -12,14 +13,13 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from .._arguments import epoch_number, integer, length, mismatch, require_iterable
-from .._checkpoints import ConsumedState, Snapshot, has_state, lend_state
-from .._epochs.epoch import Epoch
-from .._epochs.passes import lead
+from .._epochs.clock import Leader
+from .._epochs.passes import set_epoch_in
 from .._frameworks import accelerate
-from .._parts import forward_epoch
+from .._parts import has_state, lend_state, parts_of
+from .._splits import require_split_loader
 from .threads import Threads
 from .transfer import Transfer, current_device
-from .unsplit import require_split_loader
 
 T = TypeVar("T")
 
@@ -52,20 +52,22 @@ class Prefetcher(Generic[T]):
         self.device = _resolve_device(device)
         self.to_device = to_device
         self._transfer = Transfer(self.device, to_device)
-        self._reading = _Reading()
-        self._consumed = ConsumedState(loader, self._reading.stop)
+        self._reading = _Reading(loader)
         self._last_set_epoch: int | None = None
         if has_state(loader):
-            lend_state(self._consumed, self)
+            lend_state(self._reading, self)
+        # A loader of the program's own that has a state asks its sampler in step with its batches.
+        for part in parts_of(loader) if not has_state(loader) or hasattr(loader, "next_iter_state") else ():
+            if isinstance(part, Leader):
+                part._is_prefetched = True
 
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch to the loader or, if it has no ``set_epoch``, to its sampler and dataset."""
         epoch = epoch_number(epoch)
         self._reading.stop()
         if epoch != self._last_set_epoch:
-            self._last_set_epoch, self._consumed.snapshot = epoch, None
-        forward_epoch(self.loader, epoch)
-        lead(self.loader, Epoch(epoch))
+            self._last_set_epoch, self._reading.snapshot = epoch, None
+        set_epoch_in(self.loader, epoch=epoch)
 
     def __len__(self) -> int:
         return length("loader", self.loader)
@@ -81,11 +83,11 @@ class Prefetcher(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         self._reading.stop()
         require_split_loader(self.loader)
-        open_passes = accelerate.open_passes()
+        open_passes = len(accelerate.open_loaders())
         # Starting a loader forks, and draws its seeds from the global generator: both belong in the caller's thread.
-        batches: Iterator[Any] = _with_snapshots(iter(self.loader), self._consumed)
+        batches: Iterator[Any] = ((batch, self._reading.take_snapshot()) for batch in self.loader)
         batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
-        if accelerate.is_prepared(self.loader) or accelerate.open_passes() > open_passes:
+        if accelerate.is_accelerates(self.loader) or len(accelerate.open_loaders()) > open_passes:
             # accelerate takes its loader's position for the loop's, and runs collectives in it. It reads ahead itself.
             for batch, _ in batches:
                 yield self._transfer.finish(batch, None)
@@ -99,7 +101,7 @@ class Prefetcher(Generic[T]):
             while not threads.stopping.is_set():
                 message = ready.get()
                 if message is None:
-                    self._consumed.snapshot = None
+                    self._reading.snapshot = None
                     return
                 if isinstance(message, BaseException):
                     try:
@@ -107,7 +109,7 @@ class Prefetcher(Generic[T]):
                     finally:
                         del message
                 room.release()
-                transferred, self._consumed.snapshot = message
+                transferred, self._reading.snapshot = message
                 yield self._transfer.finish(*transferred)
             raise RuntimeError(
                 "this iteration of the Prefetcher was ended by set_epoch or by a newer iteration, or by load_state_dict"
@@ -115,9 +117,16 @@ class Prefetcher(Generic[T]):
 
 
 class _Reading:
-    """The thread of the latest iteration. It is apart from the prefetcher, so that nothing refers back to that."""
+    """The thread of the latest iteration, and the loader's state just after the batch that the loop took last.
 
-    threads: Threads | None = None
+    It is apart from the prefetcher, which borrows its methods, so that nothing refers back to that.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self.threads: Threads | None = None
+        # With no snapshot, nothing has been read ahead and the loader speaks for itself.
+        self.snapshot: Any = None
 
     def stop(self) -> None:
         # A loader with persistent workers has a single iterator, which two threads must not share.
@@ -126,13 +135,28 @@ class _Reading:
             self.threads.wait_until_ended()
             self.threads = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Reading, ()
+    def take_snapshot(self) -> Any:
+        try:
+            # A state may refer to objects that the next batch changes.
+            return copy.deepcopy(self._loader.state_dict()) if has_state(self._loader) else None
+        except Exception as error:
+            # A program that never saves must not fail for it.
+            return error.with_traceback(None)
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if self.snapshot is None or args or kwargs:
+            return self._loader.state_dict(*args, **kwargs)
+        if isinstance(self.snapshot, Exception):
+            raise self.snapshot
+        return copy.deepcopy(self.snapshot)
 
-def _with_snapshots(batches: Iterator[T], consumed: ConsumedState) -> Iterator[tuple[T, Snapshot | None]]:
-    for batch in batches:
-        yield batch, consumed.take_snapshot()
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self.stop()
+        self.snapshot = None
+        return self._loader.load_state_dict(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "threads": None}
 
 
 def _fill(

@@ -10,25 +10,24 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from .._arguments import epoch_number, integer, mismatch, require_callable, seconds
 from .._datasets.wrapper import Wrapper
 from .._epochs.clock import Clock
 from .._epochs.epoch import UNTOLD, Epoch, Origin
 from .._epochs.passes import lead
-from .._epochs.reading import Reading
-from .._frameworks import running_loop
+from .._frameworks import accelerate, find_reader
 from .._parts import forward_epoch
 from .._ranks import worker_and_count
+from .._splits import shares_in, unsplit
 from .._streams.sharding import ShardedStream, shard, shard_chunks
-from .._streams.source import Passes
+from .._streams.wrapper import require_second_pass
 from .dispatcher import Dispatcher
 from .fixed_workers import FixedWorkerLoader
-from .parcel import receive_item
 from .policies import DispatchPolicy, broadcast, round_robin
+from .shared_item import receive_item
 from .threads import Threads
-from .unsplit import require_split_source
 
 Stage = Callable[[Iterable[Any]], Iterable[Any]]
 
@@ -71,14 +70,14 @@ class RunOnceLoader:
         self.policy = policy
         self.buffer_size = integer("buffer_size", buffer_size, 1)
         self.stall_timeout = seconds("stall_timeout", stall_timeout)
-        self._clock = Clock("RunOnceLoader", draws=True)
+        self._clock = Clock("RunOnceLoader", options.get("seed", 0))
         self._epoch = UNTOLD
         self._options = options
         self._latest_threads: Threads | None = None
-        self._passes = Passes("source")
+        self._was_opened = False
         # Building a loader now reports a bad option here, not at the first batch.
         self.num_workers = FixedWorkerLoader(_WorkerPipeline(stages), **self._options).num_workers
-        if policy is round_robin and self.num_workers > 1 and any(map(_splits_over_workers, stages)):
+        if policy is round_robin and self.num_workers > 1 and self._has_stage(shard, shard_chunks, ShardedStream):
             raise ValueError(
                 "round_robin gives each worker a share, and a stage shards that share again, so items would be lost. "
                 "Use policy=broadcast, or leave that stage out"
@@ -96,8 +95,10 @@ class RunOnceLoader:
         """Set the epoch of the workers' seeds, and of the source and stages that have ``set_epoch``."""
         self.epoch = epoch
         self._wait_for_abandoned_read()
-        for part in (self.source, *self.stages):
-            forward_epoch(part, self.epoch)
+        forward_epoch(self.source, *self.stages, epoch=self.epoch)
+
+    def _has_stage(self, *kinds: object) -> bool:
+        return any(getattr(stage, "func", stage) in kinds for stage in self.stages)
 
     def _wait_for_abandoned_read(self) -> None:
         if self._latest_threads is not None:
@@ -105,16 +106,16 @@ class RunOnceLoader:
 
     def _begin_pass(self) -> None:
         self._wait_for_abandoned_read()
-        reading = Reading(running_loop(), self)
-        reading.loop.require_resumable(self, None)
-        if self._options.get("rank") is None:
-            require_split_source(self.source, self.stages)
-        self._epoch = self._clock.choose(reading)
-        if self._epoch.origin is Origin.SET:
-            self._epoch = Epoch(self._epoch.number)
+        reader = find_reader(self)
+        reader.require_sound_resume()
+        is_split = self._options.get("rank") is not None or self._has_stage(ShardedStream) or shares_in(self.source)
+        if not is_split and accelerate.has_other_processes():
+            raise unsplit("RunOnceLoader", "Use ShardedStream as a stage or, if the source takes its share, pass rank")
+        epoch = self._clock.choose(reader)
+        self._epoch = Epoch(epoch.number) if epoch.origin is Origin.SET else epoch
+        if self._epoch.origin is Origin.NAMED:
+            forward_epoch(self.source, *self.stages, epoch=epoch.number, except_to=Wrapper)
         for part in (self.source, *self.stages):
-            if self._epoch.origin is Origin.NAMED:
-                forward_epoch(part, self.epoch, except_to=Wrapper)
             lead(part, self._epoch)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -126,11 +127,12 @@ class RunOnceLoader:
         pipeline = _WorkerPipeline(self.stages, self._epoch)
         loader = FixedWorkerLoader(pipeline, **self._options)
         loader.epoch = self._epoch.key
+        self._clock.guard.watch(dispatcher)
         batches: Iterator[Any] = iter(())
         try:
             with Threads(stop=dispatcher.close) as threads:
                 self._latest_threads = threads
-                with pipeline.connected(dispatcher, self.num_workers) as connections:
+                with pipeline.connected(max(self.num_workers, 1), has_workers=self.num_workers > 0) as connections:
                     batches = iter(loader)
                 # Threads start after the workers, since a fork would copy any lock that they held.
                 threads.start("repro-loader-source", dispatcher.read, self._open_source)
@@ -156,14 +158,13 @@ class RunOnceLoader:
 
     def _open_source(self) -> Iterator[Any]:
         if isinstance(self.source, Iterable):
-            return iter(self._passes.begin(self.source))
+            if self._was_opened:
+                require_second_pass("source", self.source)
+            self._was_opened = True
+            return iter(self.source)
         source = self.source()
         lead(source, self._epoch)
         return iter(source)
-
-
-def _splits_over_workers(stage: Stage) -> bool:
-    return getattr(stage, "func", stage) in (shard, shard_chunks, ShardedStream)
 
 
 class _SourceFailed(Exception):
@@ -178,12 +179,11 @@ def _serve(dispatcher: Dispatcher, worker: int, connection: Connection, stopping
                 if not connection.poll(_POLL_SECONDS):
                     continue
                 connection.recv_bytes()
-                parcel = dispatcher.wait_for_parcel(worker)
-                if parcel is None:
+                if (item := dispatcher.wait_for_item(worker)) is None:
                     break
                 connection.send_bytes(_ITEM)
-                parcel.send(connection)
-                del parcel
+                item.send(connection)
+                del item
             connection.send_bytes(_END if dispatcher.error is None else _FAILED)
     finally:
         dispatcher.retire(worker)
@@ -202,55 +202,39 @@ def _request_items(connection: Connection) -> Iterator[Any]:
         yield receive_item(connection)
 
 
-def _take_items(dispatcher: Dispatcher) -> Iterator[Any]:
-    while (parcel := dispatcher.wait_for_parcel(0)) is not None:
-        yield parcel.open()
-    if dispatcher.error is not None:
-        raise _SourceFailed
-
-
 class _WorkerPipeline(IterableDataset[Any]):
     def __init__(self, stages: Sequence[Stage], epoch: Epoch = UNTOLD) -> None:
         self._stages = stages
         self._epoch = epoch
-        self._dispatcher: Dispatcher | None = None
         self._main_ends: list[Connection] = []
         self._worker_ends: list[Connection] = []
 
     @contextmanager
-    def connected(self, dispatcher: Dispatcher, num_workers: int) -> Iterator[list[Connection]]:
-        """Make one connection for each worker that is started inside this block, and give the main process's ends."""
-        self._dispatcher = None if num_workers else dispatcher
-        for _ in range(num_workers):
+    def connected(self, readers: int, *, has_workers: bool) -> Iterator[list[Connection]]:
+        """Make one connection for each reader that is started inside this block, and give the main process's ends."""
+        for _ in range(readers):
             main_end, worker_end = multiprocessing.Pipe()
             self._main_ends.append(main_end)
             self._worker_ends.append(worker_end)
         try:
             yield self._main_ends
         finally:
-            for worker_end in self._worker_ends:
+            for worker_end in self._worker_ends if has_workers else ():
                 worker_end.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_main_ends": []}
 
     def __iter__(self) -> Iterator[Any]:
-        if self._dispatcher is not None:
-            return self._run_stages(_take_items(self._dispatcher))
         own = self._worker_ends[worker_and_count()[0]]
         # A death shows as a closed connection only if no other process holds that end.
-        for connection in (*self._main_ends, *self._worker_ends):
+        for connection in (*self._main_ends, *self._worker_ends) if get_worker_info() is not None else ():
             if connection is not own:
                 connection.close()
-        return self._run_stages_then_hang_up(own)
-
-    def _run_stages_then_hang_up(self, connection: Connection) -> Iterator[Any]:
-        with connection:
-            yield from self._run_stages(_request_items(connection))
-
-    def _run_stages(self, items: Iterable[Any]) -> Iterator[Any]:
-        for stage in self._stages:
-            items = stage(items)
-            # A stage such as SeededStream is built anew in each pass, where no set_epoch can reach it.
-            lead(items, self._epoch)
-        yield from items
+        with own:
+            items: Iterable[Any] = _request_items(own)
+            for stage in self._stages:
+                items = stage(items)
+                # A stage such as SeededStream is built anew in each pass, where no set_epoch can reach it.
+                lead(items, self._epoch)
+            yield from items

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 
 from .._arguments import epoch_number, integer
+from .._epochs.clock import leader_of
 from .._epochs.epoch import UNTOLD
 from .._epochs.passes import Piece, Plan
-from .._epochs.reading import Reading
+from .._frameworks import find_reader, torch_loaders
+from .._frameworks.reader import Reader
 from .._random.generators import mix, seed_globals
 from .._ranks import HasRank, resolve_rank
 
@@ -29,59 +31,56 @@ def seed_worker(worker_id: int, *, seed: int | None = None, rank: int | None = N
             raise ValueError("seed must be given outside a DataLoader worker, but got seed=None")
         seed = info.seed
     worker_id = integer("worker_id", worker_id, 0)
-    seed_globals(*_worker_key(integer("seed", seed), resolve_rank(rank), worker_id, epoch_number(epoch)))
-
-
-def _worker_key(seed: int, rank: int, worker_id: int, epoch: int) -> tuple[str, int, int, int, int]:
-    return "worker", seed, rank, worker_id, epoch
+    seed_globals("worker", integer("seed", seed), resolve_rank(rank), worker_id, epoch_number(epoch))
 
 
 class WorkerSeeder(Piece, HasRank):
     """The ``worker_init_fn``. It also works in a loader that a framework has built from the parts."""
 
     def __init__(self, seed: int, rank: int | None, user_init: Callable[[int], None] | None) -> None:
-        super().__init__(draws=True)
-        self._clock.piece = "FixedWorkerLoader"
+        super().__init__(seed)
+        self._clock.name = self._clock.guard.name = "FixedWorkerLoader"
         self.seed, self.user_init = seed, user_init
         self.rank = rank
-        self.epoch = UNTOLD
+        self.epoch, self.epoch_key = UNTOLD, 0
+        self.type_of_batches: Any = None
         # A pass is announced by the loader, by the start of its workers and by its batches. The first one counts.
         self.is_ready = False
 
-    def begin_pass(self, reading: Reading) -> None:
+    def begin_pass(self, reader: Reader) -> None:
         if not self.is_ready:
-            self._check_pass(reading)
-            self.epoch = self._clock.choose(reading)
+            self._check_pass(reader)
+            leader = leader_of(reader)
+            start = 0 if leader is None else leader._next_position(reader)[1]
+            self.epoch = self._clock.choose(reader)
+            # The workers' streams start over in a resumed epoch, so they must be other streams.
+            self.epoch_key = self.epoch.key_of_part(
+                start + reader.skipped + torch_loaders.batches_saved(reader.restored)
+            )
             self.is_ready = True
+        self._clock.guard.watch(reader.iterator)
 
-    def _make_plan(self, reading: Reading, told: object = None) -> Plan:
-        try:
-            self.begin_pass(reading)
-        except (RuntimeError, ValueError) as error:
-            return Plan(refusal=error.with_traceback(None))
-        self.is_ready = reading.loader.persistent_workers
-        return Plan(self.epoch)
+    def _plan_epochs(self, plan: Plan, reader: Reader) -> None:
+        self.begin_pass(reader)
+        self.is_ready = plan.is_persistent
 
     def key(self, worker_id: int) -> tuple[str, int, int, int, int]:
-        return _worker_key(self.seed, self.rank, worker_id, self.epoch.key)
-
-    def settings(self) -> tuple[int, int, int]:
-        return self.seed, self.rank, self.epoch.key
+        return "worker", self.seed, self.rank, worker_id, self.epoch_key
 
     def base_generator(self) -> torch.Generator:
         """Return the source of ``get_worker_info().seed``, with which datasets seed their own generators."""
-        entropy = mix(("base seed", *self.settings()), 4)
+        entropy = mix(("base seed", self.seed, self.rank, self.epoch_key), 4)
         return torch.Generator().manual_seed(int.from_bytes(entropy, "little"))
 
     def __call__(self, worker_id: int) -> None:
-        if self._workers_plan is not None and self._workers_plan.refusal is not None:
-            raise self._workers_plan.refusal
+        if (plan := self._workers_plan) is not None and (refusal := plan.refusal or plan.needs_epoch) is not None:
+            raise refusal
         if (info := get_worker_info()) is not None:
             # This is what torch has drawn already, unless the loader was rebuilt. The class is frozen.
             base_seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.base_generator())
             object.__setattr__(info, "seed", int(base_seed) + worker_id)
         if self.user_init is not None:
-            seed_globals("worker init", self.seed, self.rank, worker_id, self.epoch.key)
+            seed_globals("worker init", *self.key(worker_id)[1:])
             self.user_init(worker_id)
         seed_globals(*self.key(worker_id))
 
@@ -94,40 +93,37 @@ class ReseedingBatches:
     it, because accelerate may drop any of them.
     """
 
-    def __init__(self, batches: Iterable[Iterable[Any]], seeder: WorkerSeeder) -> None:
-        self._batches, self._seeder = batches, seeder
+    seeder: WorkerSeeder
+
+    def __init__(self, batches: Any, **batching: Any) -> None:
+        # Lightning builds another from its own sampler and the arguments of a BatchSampler, for a new loader.
+        self.batches, self.batching = batches, batching
 
     def __iter__(self) -> Iterator[Iterable[Any]]:
-        self._seeder.begin_pass(Reading.find())
-        self._seeder.is_ready = False
-        seeds = _PassSeeds(next(_pass_numbers), *self._seeder.settings())
-        for indices in self._batches:
+        seeder = self.seeder
+        seeder.begin_pass(find_reader())
+        seeder.is_ready = False
+        seeds = next(_pass_numbers), seeder.seed, seeder.rank, seeder.epoch_key
+        for indices in self.batches:
             yield _SeededBatch(indices, seeds)
 
     def __len__(self) -> int:
-        return len(self._batches)  # type: ignore[arg-type]
+        return len(self.batches)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._batches, name)
-
-
-class _PassSeeds(NamedTuple):
-    number: int
-    seed: int
-    rank: int
-    epoch: int
+        return getattr(self.batches, name)
 
 
 _pass_numbers = itertools.count()
-_latest_in_this_worker: _PassSeeds | None = None
+_latest_in_this_worker: int | None = None
 
 
 class _SeededBatch(list[Any]):
     """Indices that arrive in a worker as a plain list, and seed it if they are its first of the pass."""
 
-    def __init__(self, indices: Iterable[Any], seeds: _PassSeeds) -> None:
+    def __init__(self, indices: Iterable[Any], seeds: tuple[int, int, int, int]) -> None:
         super().__init__(indices)
         self._seeds = seeds
 
@@ -137,13 +133,12 @@ class _SeededBatch(list[Any]):
         return _SeededBatch(value, self._seeds) if isinstance(key, slice) else value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_on_arrival, (list(self), self._seeds)
+        return _seed_on_arrival, (list(self), *self._seeds)
 
 
-def _seed_on_arrival(indices: list[Any], seeds: _PassSeeds) -> list[Any]:
+def _seed_on_arrival(indices: list[Any], pass_number: int, seed: int, rank: int, epoch_key: int) -> list[Any]:
     global _latest_in_this_worker
-    info = get_worker_info()
-    if info is not None and seeds != _latest_in_this_worker:
-        _latest_in_this_worker = seeds
-        seed_globals(*_worker_key(seeds.seed, seeds.rank, info.id, seeds.epoch))
+    if (info := get_worker_info()) is not None and pass_number != _latest_in_this_worker:
+        _latest_in_this_worker = pass_number
+        seed_globals("worker", seed, rank, info.id, epoch_key)
     return indices

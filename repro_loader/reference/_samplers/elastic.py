@@ -47,8 +47,8 @@ class ElasticSampler(Dealer, torch.utils.data.DistributedSampler[int]):
     def _settings(self) -> dict[str, Any]:
         return {"size": self._size}
 
-    def _position_after(self, consumed: int) -> int:
-        return min(self._start + consumed * self.num_replicas, self._size)
+    def _position_after(self, start: int, consumed: int) -> int:
+        return min(start + consumed * self.num_replicas, self._size)
 
     def _last_position(self) -> int:
         return self._size

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from .._epochs.epoch import UNTOLD, Epoch
 from .._random.permutation import Permutation
 
 # Large enough to hide NumPy's cost per call, small enough to stay in cache and give the first index at once.
@@ -25,60 +26,51 @@ class Share(NamedTuple):
     offset: int = 0
 
 
+@dataclass
 class Pass:
-    """It counts by blocks, so that handing out an index runs no Python code.
+    """Where a sampler stands: in a pass that has begun, or before one that a loaded state describes.
 
-    A framework may call ``set_epoch`` while a pass is open. That ends the current block early, so the pass runs
-    code again, and can act, if it is ever read on.
+    It counts by blocks, so that handing out an index runs no Python code.
     """
 
-    def __init__(self) -> None:
-        self.finished = False
-        self._indices: list[int] = []
-        self._block: Iterator[int] = iter(())
-        self._block_end = 0
-        self._interrupted = False
-        self._outdated_in_thread: int | None = None
+    epoch: Epoch = UNTOLD
+    start: int = 0
+    # Whether its start is from a state, whether a loader restored that, and whether that loader had seen the end.
+    is_loaded: bool = False
+    is_restored: bool = False
+    was_over: bool = False
+    counts_prefetched: bool = False
+    has_begun: bool = False
+    # The framework's number for it, and how many indices make it whole.
+    count: int | None = None
+    length: int = 0
+    _indices: list[int] = field(default_factory=list)
+    _block: Iterator[int] = field(default_factory=lambda: iter(()))
+    _block_end: int = 0
 
     @property
     def handed_out(self) -> int:
         return self._block_end - operator.length_hint(self._block)
 
-    def interrupt(self, *, outdated: bool) -> None:
-        """Note that the sampler has left this pass and, if ``outdated``, has another epoch or position now."""
-        self._interrupted = True
-        if outdated:
-            self._outdated_in_thread = threading.get_ident()
+    @property
+    def is_finished(self) -> bool:
+        return self.handed_out >= self.length and self.has_begun
+
+    def interrupt(self) -> None:
+        """End the current block early, so that the pass runs code again if it is ever read on."""
         if unread := operator.length_hint(self._block):
             del self._indices[-unread:]
             self._block_end -= unread
 
-    def blocks(self, on_read: Callable[[Pass], tuple[Share, Permutation | None]]) -> Iterator[Iterator[int]]:
-        """Yield the share in blocks. ``on_read`` is called at the start, and on going on after an interruption."""
-        # A pass that has handed out nothing can still be of any epoch.
-        self._interrupted, self._outdated_in_thread = False, None
-        share, permutation = on_read(self)
+    def blocks(self, share: Share, order: Permutation | None, go_on: Callable[[Pass], None]) -> Iterator[Iterator[int]]:
         while self._block_end < share.length:
+            if self._block_end:
+                go_on(self)
             end = min(self._block_end + _BLOCK, share.length)
             steps = np.arange(self._block_end, end, dtype=np.uint64)
             # Padding wraps round to the start of the order, as many times as it takes.
             positions = (steps * np.uint64(share.stride) + np.uint64(share.first)) % np.uint64(share.size)
-            indices = positions if permutation is None else permutation(positions)
+            indices = positions if order is None else order(positions)
             self._indices = (indices + np.uint64(share.offset)).tolist()
             self._block, self._block_end = iter(self._indices), end
             yield self._block
-            if self._interrupted and self._block_end < share.length:
-                self._go_on(on_read)
-        self.finished = True
-
-    def _go_on(self, on_read: Callable[[Pass], object]) -> None:
-        self._interrupted = False
-        if self._outdated_in_thread is None:
-            on_read(self)
-        # A prefetching thread may still be reading ahead in a pass that the loop has left.
-        elif self._outdated_in_thread == threading.get_ident():
-            raise RuntimeError(
-                "a pass over the sampler began before set_epoch or load_state_dict changed its epoch or position, "
-                "and would go on in the old order. Make that call before iter(loader), and before a "
-                "StatefulDataLoader's first state_dict()"
-            )

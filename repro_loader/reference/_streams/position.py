@@ -9,9 +9,8 @@ from typing import Any
 
 from torch.nn import Module
 
-from .._checkpoints import has_state
 from .._epochs.passes import Plan
-from .._parts import parts_of
+from .._parts import has_state, parts_of
 from .._ranks import Replica
 
 

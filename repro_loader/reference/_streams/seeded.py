@@ -10,15 +10,16 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from .._arguments import mismatch, require_callable, require_iterable
-from .._datasets.seeding import SeededByPosition
+from .._datasets.seeded import Seeded
 from .._random.generators import KeyPart, next_draws, preserved_outside_workers, seed_globals
-from .._ranks import HasRank, actual_worker
+from .._ranks import HasRank
+from .whole_stream import actual_worker
 from .wrapper import StreamWrapper
 
 _END = object()
 
 
-class SeededStream(SeededByPosition, StreamWrapper, HasRank, IterableDataset[Any]):
+class SeededStream(Seeded, StreamWrapper, HasRank, IterableDataset[Any]):
     """Seed the global generators before each item of an iterable, as ``SeededDataset`` does before each sample.
 
     A stream has no indices, so an item's draws are a function of ``(seed, epoch, rank, worker, position)``. There
@@ -53,13 +54,11 @@ class SeededStream(SeededByPosition, StreamWrapper, HasRank, IterableDataset[Any
         self.stream = stream
         self.transform = transform
         self.key = key
+        self._draws_by_position = key is None
         self.sharded = sharded
         self.rank = rank
         # A ShardedStream around this one needs all its readers to see the same order.
         self._must_not_draw = False
-
-    def _draws_by_position(self) -> bool:
-        return self.key is None
 
     def _items(self, epoch: int) -> Iterator[Any]:
         self._check_thread()

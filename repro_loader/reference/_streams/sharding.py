@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from torch.utils.data import IterableDataset
 
 from .._arguments import TAILS, Tail, integer, length, length_if_any, require_choice, require_iterable
-from .._epochs.reading import Reading
+from .._frameworks.reader import Reader
 from .._parts import parts_of
 from .._ranks import Replica, known_place, worker_and_count
 from .._samplers.base import require_a_full_round, share_of
+from .._splits import require_one_split, shares_in
 from .seeded import SeededStream
 from .whole_stream import read_whole
 from .wrapper import StreamWrapper
@@ -60,7 +61,7 @@ class ShardedStream(StreamWrapper, Replica, IterableDataset[T]):
     ) -> None:
         require_iterable("stream", stream)
         require_choice("tail", tail, TAILS)
-        super().__init__(draws=False)
+        super().__init__(None)
         self.stream = stream
         self._take_place(num_replicas, rank)
         self.tail = tail
@@ -70,36 +71,27 @@ class ShardedStream(StreamWrapper, Replica, IterableDataset[T]):
 
     def _require_whole_stream(self) -> None:
         place = known_place()
-        for part in parts_of(self.stream) if self.num_replicas > 1 else ():
-            # Hugging Face's split_dataset_by_node leaves this mark.
-            by_node = getattr(getattr(part, "__dict__", {}).get("_distributed"), "world_size", 1)
-            shares = part.num_replicas if isinstance(part, Replica) else by_node
+        for shares in shares_in(self.stream) if self.num_replicas > 1 else ():
             # A split over the nodes and then over each node's ranks is sound.
-            if shares > 1 and (place is None or shares * self.num_replicas != place.world_size):
+            if place is None or shares * self.num_replicas != place.world_size:
                 raise ValueError(
                     "the stream has already been split over the ranks, so ShardedStream would lose samples. Leave "
                     "out split_dataset_by_node or the inner split, or pass num_replicas=1"
                 )
 
-    def _check_pass(self, reading: Reading) -> None:
-        super()._check_pass(reading)
+    def _check_pass(self, reader: Reader) -> None:
+        super()._check_pass(reader)
         self._require_whole_stream()
-        if self.num_replicas > 1 and reading.loop.splits_batches:
-            raise RuntimeError(
-                f"ShardedStream splits the data over {self.num_replicas} ranks, and accelerate would shard or "
-                "dispatch one rank's share again. Pass num_replicas=1, or keep the loader from accelerator.prepare"
-            )
-        loader = reading.loader
-        # Each worker then ends on a short batch, which len(loader) does not count.
-        batches_are_cut = loader is not None and loader.num_workers > 1 and self.batch_size % (loader.batch_size or 1)
-        if batches_are_cut and reading.loop.counts_epochs and self._is_cut_short(loader):
+        require_one_split(self, reader)
+        if reader.restarts is not None and reader.loader is not None and self._is_cut_short(reader.loader):
             raise ValueError(
                 "the trainer stops after len(loader) batches, and the workers would make more. Give ShardedStream "
-                f"the loader's batch_size={loader.batch_size}"
+                f"the loader's batch_size={reader.loader.batch_size}"
             )
 
     def _is_cut_short(self, loader: Any) -> bool:
-        if (size := length_if_any(self)) is None or loader.drop_last:
+        """Each worker may end on a short batch, which ``len(loader)`` does not count."""
+        if loader.num_workers < 2 or loader.drop_last or not loader.batch_size or not (size := length_if_any(self)):
             return False
         rounds, rest = divmod(size, self.batch_size * loader.num_workers)
         extras = (min(max(rest - worker * self.batch_size, 0), self.batch_size) for worker in range(loader.num_workers))
@@ -114,8 +106,7 @@ class ShardedStream(StreamWrapper, Replica, IterableDataset[T]):
         worker, workers = worker_and_count()
         for part in parts_of(self.stream):
             if isinstance(part, SeededStream) and part.sharded:
-                # Naming the rank of a stream that one rank splits asks for draws that belong to each worker.
-                part._must_not_draw = self.num_replicas > 1 or (workers > 1 and part._given_rank is None)
+                part._must_not_draw = self.num_replicas > 1 or workers > 1
         for position, item in enumerate(self._items_of_rank()):
             if position // self.batch_size % workers == worker:
                 yield item

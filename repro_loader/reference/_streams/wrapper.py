@@ -5,59 +5,66 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from .._datasets.wrapper import Wrapper
 from .._epochs.epoch import Origin
-from .._epochs.reading import Reading
-from .._frameworks import running_loop, torch_loaders
-from .._frameworks.lightning import errors_unmasked
+from .._epochs.passes import Plan
+from .._frameworks import find_reader, torch_loaders
+from .._frameworks.reader import Reader
 from .position import ResumableItems
-from .source import Passes
 
-# This is above every bit of an epoch's key.
-_ROUND_SHIFT = 128
+_CURE = "pass an object whose __iter__ starts afresh"
 
 
 class StreamWrapper(Wrapper):
-    def __init__(self, *, draws: bool, shuffles: bool = False) -> None:
-        super().__init__(draws=draws, shuffles=shuffles)
-        self._passes = Passes(self._WRAPS)
+    _was_opened = False
 
     def _items(self, epoch: int) -> Iterator[Any]:
         raise NotImplementedError
 
     def _open(self) -> Iterable[Any]:
-        return self._passes.begin(self._wrapped)
+        stream: Iterable[Any] = getattr(self, self._WRAPS)
+        if self._was_opened:
+            require_second_pass(self._WRAPS, stream)
+        self._was_opened = True
+        return stream
 
-    def _check_pass(self, reading: Reading) -> None:
-        reading.loop.require_resumable(reading.dataset, reading.restored)
-        if torch_loaders.has_workers(reading.iterator):
-            self._passes.require_restartable(self._wrapped)
+    def _check_pass(self, reader: Reader) -> None:
+        super()._check_pass(reader)
+        # A forked copy of an iterator over memory is sound, and nothing tells it from one over a file.
+        if torch_loaders.has_workers(reader.iterator) and _is_single_use(stream := getattr(self, self._WRAPS)):
+            raise ValueError(
+                f"{self._WRAPS} is an iterator ({type(stream).__name__}). If it reads an open file or a socket, the "
+                f"workers share one position in it, so items are lost and later epochs are empty; {_CURE}"
+            )
 
-    @errors_unmasked()
     def __iter__(self) -> Iterator[Any]:
-        plan = self._plan()
-        if plan is None:
+        if (plan := self._plan()) is None:
             return self._items_without_a_loader()
-        if plan.refusal is not None:
-            self._epoch_to_read()
-        items = self._items_in_a_loader()
-        if plan.saves_position:
-            return ResumableItems(items, self, plan)
-        return items
+        items = self._items_in_a_loader(plan)
+        return ResumableItems(items, self, plan) if plan.saves_position and plan.refusal is None else items
 
     def _items_without_a_loader(self) -> Iterator[Any]:
-        reading = Reading(running_loop(), self)
-        self._check_pass(reading)
-        epoch = self._clock.choose(reading)
-        if epoch.origin is not Origin.COUNTED:
-            self._forward(epoch)
+        reader = find_reader(self)
+        self._check_pass(reader)
+        epoch = self._forward(self._clock.choose(reader))
+        self._clock.guard.watch(reader)
         yield from self._items(epoch.key)
 
-    def _items_in_a_loader(self) -> Iterator[Any]:
+    def _items_in_a_loader(self, plan: Plan) -> Iterator[Any]:
         """A dataset around this one may read it several times in one pass, and each time it draws afresh."""
         epoch = self._epoch_to_read()
-        plan = self._plan()
-        assert plan is not None
-        rounds = 0 if epoch.origin is Origin.SET else plan.rounds
-        yield from self._items(epoch.key + (rounds << _ROUND_SHIFT))
-        plan.rounds += 1
+        yield from self._items(epoch.key_of_part(0 if epoch.origin is Origin.SET else plan.rounds))
+        plan.rounds, plan.is_being_read = plan.rounds + 1, False
+
+
+def require_second_pass(name: str, source: object) -> None:
+    """An iterator in the place of a stream would give an empty epoch without a word."""
+    if _is_single_use(source):
+        raise RuntimeError(f"{name} is an iterator ({type(source).__name__}) that an earlier pass has used; {_CURE}")
+
+
+def _is_single_use(source: object) -> bool:
+    # A dataset may be its own iterator and rewind in __iter__.
+    return isinstance(source, Iterator) and not isinstance(source, IterableDataset)

@@ -20,13 +20,13 @@ from .._compact_pickler import CompactPickler
 _SMALLEST_MAPPED = 64 * 1024
 # A cache line, and a multiple of every element size.
 _ALIGNMENT = 64
-# A quarter of the usual limit on descriptors. Parcels beyond it, which only a long backlog has, are copied.
+# A quarter of the usual limit on descriptors. Items beyond it, which only a long backlog has, are copied.
 _MOST_FILES = 256
 
 Span = tuple[int, int]
 
 
-class Parcel:
+class SharedItem:
     """A snapshot of an item: a small pickle, and a nameless file that holds the bulk data.
 
     Having no name, the file cannot be left behind: the kernel frees it with its last descriptor or mapping.
@@ -59,39 +59,27 @@ class Parcel:
             file.write(buffer.raw())
             self._spans.append((begin, file.tell()))
 
-    def open(self) -> Any:
-        return _unpack(self._pickle, self._spans, self._inline, self._descriptor)
-
     def send(self, connection: Connection) -> None:
         connection.send((self._pickle, self._spans, self._inline, self._descriptor is not None))
         if self._descriptor is not None:
             reduction.send_handle(connection, self._descriptor, 0)
 
 
-_with_files: weakref.WeakSet[Parcel] = weakref.WeakSet()
+_with_files: weakref.WeakSet[SharedItem] = weakref.WeakSet()
 
 
 def receive_item(connection: Connection) -> Any:
-    """Return the item of the parcel that was sent at the other end."""
+    """Return the item that was sent at the other end."""
     pickled, spans, inline, has_file = connection.recv()
-    if not has_file:
-        return _unpack(pickled, spans, inline, None)
-    descriptor = reduction.recv_handle(connection)
-    try:
-        return _unpack(pickled, spans, inline, descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _unpack(pickled: bytes, spans: list[Span], inline: bytes, descriptor: int | None) -> Any:
-    view = memoryview(bytearray(inline)) if descriptor is None else _map_privately(descriptor)
+    view = _map_privately(reduction.recv_handle(connection)) if has_file else memoryview(bytearray(inline))
     return pickle.loads(pickled, buffers=[view[begin:end] for begin, end in spans])
 
 
 def _map_privately(descriptor: int) -> memoryview:
     # Python's mmap keeps a descriptor for as long as the item lives, which a shuffle buffer cannot afford.
-    size = os.fstat(descriptor).st_size
-    return torch.from_file(f"/dev/fd/{descriptor}", False, size, dtype=torch.uint8, device="cpu").numpy().data
+    with open(descriptor, "rb"):
+        size = os.fstat(descriptor).st_size
+        return torch.from_file(f"/dev/fd/{descriptor}", False, size, dtype=torch.uint8, device="cpu").numpy().data
 
 
 def _nameless_file() -> int:

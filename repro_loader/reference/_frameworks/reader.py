@@ -1,0 +1,60 @@
+"""What is known of a pass as it begins."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from .._parts import parts_of
+
+
+@dataclass(eq=False)
+class Reader:
+    """The loader and the loop of one pass. The defaults describe a hand-written loop."""
+
+    # The outermost dataset, and the sampler or batch sampler. Both are None where no loader is at work.
+    dataset: Any = None
+    indices: Any = None
+    iterator: Any = None
+    # These two are known only while a loader starts. A StatefulDataLoader restores its state at that time.
+    loader: Any = None
+    restored: dict[str, Any] = field(default_factory=dict)
+    # The framework's number for this pass. All but Fabric keep one, and give it to the sampler that they can see.
+    count: int | None = None
+    has_framework: bool = False
+    has_lost_count: bool = False
+    # How often the loader has been started again in this epoch. It is None unless the count is of true epochs, which
+    # a resume restores. A count of passes may stand still, and is in no checkpoint.
+    restarts: int | None = None
+    # Whether a trainer trains on this pass. It ends every epoch at the length that the loader had at first.
+    trains: bool = False
+    batches_per_step: int = 1
+    # In a resumed epoch, the batches that the framework leaves out, and the most samples that it will still take.
+    skipped: int = 0
+    room: int | None = None
+    # Whether the framework deals the batches out to several ranks, or leaves that to the sampler.
+    splits: bool = False
+    needs_split: bool = False
+    # Whether it edits a StatefulDataLoader's state, so that a stream must be resumed by the count of batches.
+    edits_state: bool = False
+    # Why the framework's resume of this loader would lose or repeat batches.
+    refusal: str | None = None
+    seeds_are_compared: bool = False
+
+    @cached_property
+    def samplers(self) -> list[Any]:
+        return list(parts_of(self.indices))
+
+    @property
+    def can_be_saved(self) -> bool:
+        return hasattr(self.iterator, "state_dict")
+
+    @property
+    def restores_finished_pass(self) -> bool:
+        """Tell whether the loader will throw this pass away and start another."""
+        return bool(self.restored.get("_iterator_finished"))
+
+    def require_sound_resume(self) -> None:
+        if self.refusal is not None:
+            raise RuntimeError(self.refusal)
