@@ -6,17 +6,16 @@ built.
 
 from __future__ import annotations
 
-import multiprocessing
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from ._arguments import integer
+from ._heritage import Heritage
 
-_HERITAGE = "repro_loader.reference.place"
 # srun sets the first for each of its tasks. The second is also set in a batch script, which is a single task.
 _SLURM_COUNTS = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
 
@@ -33,11 +32,15 @@ def in_process_group() -> bool:
 def known_place() -> Place | None:
     if in_process_group():
         return Place(dist.get_rank(), dist.get_world_size())
-    inherited: Place | None = _settings().get(_HERITAGE, _Heritage()).place
+    inherited = _parents_place.inherited
     # Any other child may be a rank of its own, which says so in its variables.
     if "RANK" in os.environ and (inherited is None or get_worker_info() is None):
         return Place(int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", "1")))
     return inherited
+
+
+# A worker that was not forked has no process group, and a forkserver's has the environment of when that started.
+_parents_place: Heritage[Place] = Heritage(known_place)
 
 
 def current_place() -> Place:
@@ -55,27 +58,6 @@ def current_place() -> Place:
 
 def has_other_ranks() -> bool:
     return (known_place() or Place(0, 1)).world_size > 1
-
-
-class _Heritage:
-    """Carries the rank's place to the workers that it starts without a fork.
-
-    They have no process group, and a forkserver's have the environment of the moment when it started.
-    """
-
-    def __init__(self, place: Place | None = None) -> None:
-        self.place = place
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Heritage, (known_place(),)
-
-
-def _settings() -> dict[str, Any]:
-    """Return what multiprocessing hands down to every process that this one starts."""
-    return multiprocessing.current_process()._config  # type: ignore[attr-defined,no-any-return]
-
-
-_settings().setdefault(_HERITAGE, _Heritage())
 
 
 def resolve_rank(rank: int | None) -> int:
@@ -130,17 +112,9 @@ class Replica:
     def num_replicas(self) -> int:
         return self._find_place().world_size
 
-    @num_replicas.setter
-    def num_replicas(self, num_replicas: int) -> None:
-        self._place = Place(self.rank, integer("num_replicas", num_replicas, 1))
-
     @property
     def rank(self) -> int:
         return self._find_place().rank
-
-    @rank.setter
-    def rank(self, rank: int) -> None:
-        self._place = Place(integer("rank", rank, 0), self.num_replicas)
 
 
 def worker_and_count() -> tuple[int, int]:

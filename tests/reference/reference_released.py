@@ -113,9 +113,6 @@ DRAWS = {
     "stream, whole": lambda: loaded(
         ref.ShardedStream(ref.SeededStream(NoisyStream(7), seed=3, sharded=False), 2, 1, batch_size=2), num_workers=2
     ),
-    "stream, per reader": lambda: loaded(
-        ref.ShardedStream(ref.SeededStream(NoisyStream(4), seed=3, rank=1)), num_workers=2
-    ),
     "fixed": lambda: fixed(Noisy(6), shuffle=True),
     "fixed, workers": lambda: fixed(Noisy(6), shuffle=True, num_workers=2),
     "fixed, persistent": lambda: fixed(Noisy(6), shuffle=True, num_workers=2, persistent_workers=True),

@@ -85,7 +85,7 @@ def test_a_loop_that_starts_before_the_saved_epoch_is_refused():
     sampler.load_state_dict(first.sampler.state_dict())
     sampler.set_epoch(0)
     with pytest.raises(RuntimeError, match=r"Resume the loop with set_epoch\(2\)"):
-        iter(sampler)
+        next(iter(sampler))
 
 
 def test_a_pass_that_goes_on_after_set_epoch_keeps_its_count_or_is_refused():
@@ -136,7 +136,7 @@ def test_a_stream_resumes_only_in_its_epoch_and_on_its_ranks(workers):
         return samples(loader)
 
     assert resumed(1) == samples(batches)
-    with pytest.raises(ValueError, match="middle of epoch 1, but is resumed in epoch 0"):
+    with pytest.raises(ValueError, match="epoch=1, but reading it again gives 0"):
         resumed(0)
     with pytest.raises(ValueError, match="same number of ranks"):
         resumed(1, 2)

@@ -113,7 +113,7 @@ def test_a_streams_own_state_must_come_out_the_same_when_it_is_read_again(wrap):
     same.load_state_dict(first.state_dict())
     assert samples(same) == [1, 2, 3]
     other.load_state_dict(first.state_dict())
-    with pytest.raises(ValueError, match="left the wrapped StatefulStream in another state"):
+    with pytest.raises(ValueError, match=r"with inner state=.*depend on set_epoch alone"):
         samples(other)
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch.utils.data import Dataset, IterableDataset
 
 from .._arguments import is_map_style, mismatch
+from .._epochs.epoch import Epoch
 from .._lock import SharedLock
 from .._parts import lend_state
 from .._streams.wrapper import StreamWrapper
@@ -53,7 +54,7 @@ class LockedDataset(MapWrapper[T]):
 
 
 class _LockedStream(LockedDataset[T], StreamWrapper, IterableDataset[T]):
-    def _items(self, epoch: int) -> Iterator[T]:
+    def _items(self, epoch: Epoch) -> Iterator[T]:
         with self.lock:
             items = iter(self._open())
         while True:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, TypeVar
 
 from torch.utils.data import ChainDataset, ConcatDataset, Dataset
 
 from .._arguments import integer, is_map_style, mismatch
-from .._epochs.epoch import Epoch
 from .._frameworks.reader import Reader
 from .._parts import lend_state, parts_of
-from .._random.generators import ThreadCheck, next_draws, preserved_outside_workers, seed_globals
+from .._random.generators import draws_nothing, preserved_outside_workers, seed_globals
 from .wrapper import MapWrapper, Wrapper
 
 T = TypeVar("T")
@@ -24,15 +24,6 @@ class Seeded(Wrapper):
     def __init__(self, seed: int, *, shuffles: bool = False) -> None:
         self.seed = integer("seed", seed)
         super().__init__(self.seed, shuffles=shuffles)
-        self._check_thread = ThreadCheck(type(self).__name__)
-
-    def set_epoch(self, epoch: int) -> None:
-        super().set_epoch(epoch)
-        self._check_thread.trust_this_thread()
-
-    def _epoch_to_read(self) -> Epoch:
-        self._check_thread()
-        return super()._epoch_to_read()
 
     def _check_pass(self, reader: Reader) -> None:
         super()._check_pass(reader)
@@ -52,8 +43,8 @@ def _require_distinct_seeds(container: str, members: Any) -> None:
             # Two subsets of one piece keep its indices, and so their own draws.
             if earlier != number and (other is not piece or members[earlier] is member):
                 raise ValueError(
-                    f"members {earlier} and {number} of a {container} both draw from seed={piece.seed}, so their samples "
-                    f"would get the same random numbers in pairs. Give each its own seed, or wrap the whole {container}"
+                    f"members {earlier} and {number} of a {container} both draw from seed={piece.seed}, so their "
+                    f"samples would get the same random numbers in pairs. Give each its own seed, or wrap the whole"
                 )
 
 
@@ -77,22 +68,20 @@ class SeededDataset(Seeded, MapWrapper[T]):
         lend_state(dataset, self)
 
     def _read(self, index: int | tuple[int, int], epoch: int) -> Any:
+        self._clock.require_trainers_thread()
         with preserved_outside_workers():
             return self._read_seeded(*self._parse(index), epoch)
 
     def _read_batch(self, indices: list[Any], epoch: int) -> list[T]:
         """Read the batch in one call if that draws nothing. One call cannot give each sample its own stream."""
         requests = [self._parse(index) for index in indices]
+        self._clock.require_trainers_thread()
         with preserved_outside_workers():
             if requests and not self._needs_single_reads:
-                last_key = "sample", self.seed, epoch, *requests[-1][1]
-                seed_globals(*last_key)
-                untouched = next_draws()
-                seed_globals(*last_key)
-                samples = self.dataset.__getitems__([index for index, _ in requests])
-                if next_draws() == untouched and type(samples) is list and len(samples) == len(requests):
-                    # In a worker, the collate function goes on from the last sample's stream.
-                    seed_globals(*last_key)
+                # In a worker, the collate function goes on from the last sample's stream.
+                read = partial(self.dataset.__getitems__, [index for index, _ in requests])
+                samples, is_pure = draws_nothing(read, "sample", self.seed, epoch, *requests[-1][1])
+                if is_pure and type(samples) is list and len(samples) == len(requests):
                     return samples
                 self._needs_single_reads = True
             return [self._read_seeded(index, name, epoch) for index, name in requests]

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, TypeVar
 from torch.utils.data import Dataset, StackDataset, Subset, get_worker_info
 
 from .._arguments import epoch_number, integer, length
-from .._epochs.epoch import Epoch, Origin
-from .._epochs.passes import Piece, pieces_in, set_epoch_in
-from .._frameworks import accelerate
+from .._epochs.epoch import UNTOLD, Epoch, Origin
+from .._epochs.passes import Piece, current_pass, leader_of, pieces_in, set_epoch_in, take_epoch
+from .._frameworks import accelerate, find_reader, torch_loaders
 from .._parts import forward_epoch
 
 T = TypeVar("T")
@@ -31,18 +31,20 @@ class Wrapper(Piece):
         """
         number = epoch_number(epoch)
         if get_worker_info() is None and (prepared := accelerate.loader_that_counts(number, self)) is not None:
-            for piece in pieces_in(self):
-                piece._hear_accelerate(prepared)
+            self._hear_accelerate(prepared)
             return
-        self._take_epoch(number)
+        take_epoch(self._clock, number)
         set_epoch_in(*self._wrapped(), epoch=number)
         self._forwarded = self._clock.own
 
-    def __len__(self) -> int:
-        return length(self._WRAPS, getattr(self, self._WRAPS))
-
-    def _epoch_to_read(self) -> Epoch:
-        return self._forward(super()._epoch_to_read())
+    def _hear_accelerate(self, prepared: Any) -> None:
+        reader = find_reader(prepared.dataset, accelerate.indices_of(prepared))
+        reader.iterator = torch_loaders.kept_iterator(prepared)
+        for piece in pieces_in(self):
+            piece._clock.hear_count(prepared.iteration, torch_loaders.progress(reader.iterator))
+            # Persistent workers begin their later passes unseen.
+            if prepared.persistent_workers and leader_of(reader) is None:
+                piece._clock.require_own_epoch_to_move(prepared.iteration, reader)
 
     def _forward(self, epoch: Epoch) -> Epoch:
         """Pass the epoch to this process's copy of what is wrapped, if that is behind. Pieces follow by themselves."""
@@ -64,8 +66,17 @@ class MapWrapper(Wrapper, Dataset[T]):
     def _read_batch(self, indices: list[Any], epoch: int) -> Any:
         return [self._read(index, epoch) for index in indices]
 
+    def _epoch_to_read(self) -> int:
+        if (current := current_pass()) is not None:
+            return self._forward(current.epoch_of(self._clock)).key
+        count = None if self._clock.own else find_reader().count
+        return self._forward((self._clock.cell.get() or UNTOLD) if count is None else Epoch(count)).key
+
+    def __len__(self) -> int:
+        return length(self._WRAPS, *self._wrapped())
+
     def __getitem__(self, index: Any) -> T:
-        return self._read(index, self._epoch_to_read().key)
+        return self._read(index, self._epoch_to_read())
 
     @property
     def __getitems__(self) -> Callable[[list[Any]], Any] | None:
@@ -74,7 +85,7 @@ class MapWrapper(Wrapper, Dataset[T]):
             return None
         if self._HANDS_BATCHES_ON and not has_batched_reads(*self._wrapped()):
             return None
-        return lambda indices: self._read_batch(indices, self._epoch_to_read().key)
+        return lambda indices: self._read_batch(indices, self._epoch_to_read())
 
     def _position(self, index: int) -> int:
         index, size = index if type(index) is int else integer("index", index), len(self)

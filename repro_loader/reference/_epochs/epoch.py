@@ -6,14 +6,14 @@ import enum
 import multiprocessing
 import os
 import weakref
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from .._shared_bytes import SharedBytes
 
 # No run has so many epochs, so a repeat's key is no other epoch's.
 _REPEAT_SHIFT = 40
-# This is above every bit of an epoch's key.
-_PART_SHIFT = 128
+# This is above every bit of a count of repeats.
+_PART_SHIFT = 88
 
 
 class Origin(enum.IntEnum):
@@ -36,9 +36,9 @@ class Epoch(NamedTuple):
         """Return what seeds are made from."""
         return self.number + (self.repeat << _REPEAT_SHIFT)
 
-    def key_of_part(self, part: int) -> int:
-        """Return a key for a later part of this pass, whose draws start over and must not be those of part 0."""
-        return self.key + (part << _PART_SHIFT)
+    def later_part(self, part: int) -> Epoch:
+        """Return the epoch for a part of this pass whose draws start over, and must not be those of part 0."""
+        return self._replace(repeat=self.repeat + (part << _PART_SHIFT))
 
 
 UNTOLD = Epoch(0, Origin.COUNTED)
@@ -50,9 +50,6 @@ class EpochCell:
     Ranks that got the object from one parent move through epochs at their own pace, so each takes memory of its
     own before it writes or starts workers.
     """
-
-    # Every piece has a cell, so a process with none has no pieces.
-    living: ClassVar[weakref.WeakSet[EpochCell]] = weakref.WeakSet()
 
     def __init__(self) -> None:
         self._use(SharedBytes.zeros(8 * len(Epoch._fields)), owner=os.getpid())
@@ -69,7 +66,7 @@ class EpochCell:
     def _use(self, memory: SharedBytes, owner: int | None) -> None:
         self._memory, self._owner = memory, owner
         self._words = memory.array.data.cast("q")
-        self.living.add(self)
+        _living.add(self)
 
     def _take_ownership(self) -> None:
         if self._owner != os.getpid():
@@ -88,8 +85,11 @@ class EpochCell:
         self._use(state["_memory"], owner=None)
 
 
+_living: weakref.WeakSet[EpochCell] = weakref.WeakSet()
+
+
 def _before_fork() -> None:
-    for cell in list(EpochCell.living):
+    for cell in list(_living):
         cell._before_starting_a_child()
 
 

@@ -1,46 +1,35 @@
-"""Beginning a pass for all the pieces in it, and giving each its epoch wherever it is read.
+"""One pass of one loader, and the epoch that each piece has in it. The first of these decides:
 
-With workers, a pass begins in the rank just before the first one starts, and each piece takes its plan along. With
-none, it begins at the first read.
+1. the program's call of the piece's own ``set_epoch``;
+2. the loader's reference sampler;
+3. the framework's count, or the epoch of torch's ``DistributedSampler``;
+4. the latest epoch of a reference sampler or loader that was built over the piece;
+5. the number of passes that there have been over the same outermost dataset.
+
+With workers, a pass begins in the rank just before the first one starts, and each takes a copy along. With none, it
+begins at the first read.
 """
 
 from __future__ import annotations
 
-import os
 import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .._arguments import length_if_any
-from .._frameworks import accelerate, find_reader, torch_loaders
+from .._frameworks import find_reader, torch_loaders
 from .._frameworks.reader import Reader
+from .._heritage import Heritage
 from .._parts import forward_epoch, parts_of
-from .clock import Clock, count_of, leader_of
-from .epoch import UNTOLD, Epoch, EpochCell, Origin
+from . import repeats
+from .clock import Clock
+from .epoch import UNTOLD, Epoch, Origin
 
-
-@dataclass
-class Plan:
-    """What one piece is to do in one pass."""
-
-    # None until it has been fetched from `announced`, where the rank names each pass.
-    epoch: Epoch | None = None
-    announced: EpochCell | None = None
-    # A refusal waits for the first read, since an exception in a fork hook would be ignored.
-    refusal: Exception | None = None
-    # The same for want of an epoch, which a call of set_epoch inside the pass can still cure.
-    needs_epoch: Exception | None = None
-    is_being_read: bool = False
-    # Persistent workers count the passes that the rank does not name, and the loop may or may not count alike.
-    is_persistent: bool = False
-    has_count: bool = False
-    can_be_saved: bool = False
-    # Whether a stream is to give its iterator a state, and how often it has been read to its end in this pass.
-    saves_position: bool = False
-    rounds: int = 0
+LOST_COUNT = "is read through a skip_first_batches that loses the epoch"
 
 
 class Piece:
@@ -48,188 +37,197 @@ class Piece:
 
     def __init__(self, seed: int | None, *, shuffles: bool = False) -> None:
         self._clock = Clock(type(self).__name__.lstrip("_"), seed, shuffles=shuffles)
-        # In the rank, the plan for the workers that are starting. In a worker, that of its current pass.
-        self._workers_plan: Plan | None = None
-        self._fetcher: weakref.ref[Any] | None = None
 
     def _check_pass(self, reader: Reader) -> None:
         """Raise if this pass cannot be right. It is called in the rank."""
         if self._clock.draws or isinstance(self, IterableDataset):
             reader.require_sound_resume()
 
-    def _take_epoch(self, number: int) -> None:
-        """Take the program's epoch, also for a pass that has not read this yet and for the pass of a worker."""
-        epoch = Epoch(number, Origin.SET)
-        if get_worker_info() is not None and (own_plan := self._workers_plan) is not None:
-            own_plan.epoch, own_plan.needs_epoch = epoch, None
-        for iterator, plans in list(_passes.items()) if get_worker_info() is None else ():
-            if (plan := plans.get(self._clock)) is None or plan.is_being_read:
-                continue
-            if not torch_loaders.has_workers(iterator):
-                plan.epoch, plan.needs_epoch = epoch, None
-            elif torch_loaders.has_undelivered_batches(iterator) and not torch_loaders.batches_delivered(iterator):
-                self._require_same_number(number, plan)
-        self._clock.set(number)
 
-    def _require_same_number(self, number: int, plan: Plan) -> None:
-        begun = self._clock.own or (plan.announced and plan.announced.get()) or plan.epoch
-        if begun and begun.number != number and self._clock.draws:
-            raise RuntimeError(
-                f"set_epoch({number}) comes too late: workers are already reading {self._clock.name} in epoch "
-                f"{begun.number}. Call it before iter(loader) (in Lightning, first in train_dataloader)"
-            )
+class Leader:
+    """A sampler. Its clock gets the epoch of each pass before the first index is handed out."""
 
-    def _hear_accelerate(self, prepared: Any) -> None:
-        """A pass reads accelerate's count by itself, but persistent workers begin theirs unseen."""
-        iterator = torch_loaders.kept_iterator(prepared)
-        self._clock.hear_count(prepared.iteration, torch_loaders.progress(iterator))
-        plan = _passes[iterator].get(self._clock) if iterator in _passes else None
-        reader = find_reader(prepared.dataset, accelerate.indices_of(prepared))
-        if plan is not None and plan.is_persistent and plan.announced is not None and leader_of(reader) is None:
-            plan.announced.set(self._clock.choose(reader))
-            self._clock.guard.watch(iterator)
+    _clock: Clock
+    # Whether a Prefetcher reads it ahead of the loop.
+    _is_prefetched = False
 
-    def _plan(self) -> Plan | None:
-        """Return the plan of the pass that is reading this, if a loader is."""
-        if get_worker_info() is not None:
-            return self._plan_in_worker()
-        if (iterator := torch_loaders.running_iterator()) is None:
-            return None
-        plans = _passes[iterator] if iterator in _passes else _begin_pass(find_reader())
-        if self._clock not in plans:
-            # The piece was built during the pass, or is hidden in a closure.
-            told = self._clock.cell.get()
-            plans[self._clock] = self._make_plan(find_reader()) if told is None else Plan(told)
-        return plans[self._clock]
-
-    def _epoch_to_read(self) -> Epoch:
-        if (plan := self._plan()) is None:
-            count = None if self._clock.own else find_reader().count
-            return (self._clock.cell.get() or UNTOLD) if count is None else Epoch(count)
-        if (refusal := plan.refusal or plan.needs_epoch) is not None:
-            # A copy is raised, or the plan would hold the traceback and with it the loader.
-            raise type(refusal)(*refusal.args)
-        plan.epoch = plan.epoch or (plan.announced and plan.announced.get()) or UNTOLD
-        plan.is_being_read = True
-        return plan.epoch
-
-    def _make_plan(self, reader: Reader) -> Plan:
-        self._clock.accelerates_call = None
-        plan = Plan(
-            is_persistent=getattr(reader.loader, "persistent_workers", False),
-            has_count=reader.has_framework or bool(count_of(reader)),
-            can_be_saved=reader.can_be_saved,
-        )
-        if reader.can_be_saved and reader.dataset is self and not reader.edits_state:
-            plan.saves_position = not torch_loaders.lacks_stream_state(reader.restored)
-        try:
-            self._check_pass(reader)
-        except Exception as error:
-            plan.refusal = error.with_traceback(None)
-        try:
-            self._plan_epochs(plan, reader)
-        except RuntimeError as error:
-            plan.needs_epoch = error.with_traceback(None)
-        return plan
-
-    def _plan_epochs(self, plan: Plan, reader: Reader) -> None:
-        clock = self._clock
-        if (leader := leader_of(reader)) is not None and clock.own is None:
-            # A sampler restores its state, and so learns its epoch, after the workers have started.
-            plan.announced = leader._announced
-            return
-        plan.epoch = clock.choose(reader)
-        clock.guard.watch(reader.iterator)
-        if not plan.is_persistent:
-            return
-        follows = not plan.has_count and clock.cell.get() is not None
-        plan.announced = clock.cell if follows else EpochCell()
-        if (
-            follows
-            or clock.own
-            or not clock.draws
-            or not reader.restored
-            or (reader.edits_state and reader.dataset is self)
-        ):
-            return
-        left = (length_if_any(reader.indices) or 0) - torch_loaders.batches_saved(reader.restored)
-        misses_a_pass = left < reader.loader.num_workers and not isinstance(reader.dataset, IterableDataset)
-        if misses_a_pass or reader.restores_finished_pass:
-            raise RuntimeError(
-                f"persistent workers would miscount the epochs of {clock.name} after this resume at the end "
-                "of a pass. Call its set_epoch before every epoch, or use a reference sampler"
-            )
-
-    def _plan_in_worker(self) -> Plan:
-        if (plan := self._workers_plan) is None:
-            plan = self._workers_plan = Plan(self._clock.cell.get(), self._clock.cell, is_persistent=True)
-            if plan.epoch is None and self._clock.draws:
-                plan.needs_epoch = RuntimeError(
-                    f"{self._clock.name} was built in a worker or is no attribute of the loader's dataset, so no epoch "
-                    "reaches it and it would repeat its draws. Call its set_epoch before every epoch"
-                )
-        if plan.is_persistent and (fetcher := torch_loaders.running_fetcher()) is not None:
-            if self._fetcher is not None and self._fetcher() is not fetcher:
-                self._begin_next_pass(plan)
-            self._fetcher = weakref.ref(fetcher)
-        return plan
-
-    def _begin_next_pass(self, plan: Plan) -> None:
-        """Move a persistent worker on to its next pass."""
-        previous, plan.rounds = plan.epoch or UNTOLD, 0
-        plan.epoch = self._clock.own or (plan.announced.get() if plan.announced else None)
-        if plan.epoch is not None:
-            plan.needs_epoch = None
-            return
-        plan.epoch = previous._replace(number=previous.number + 1)
-        if not plan.has_count:
-            self._clock.require_countable(can_be_saved=plan.can_be_saved)
-
-    def __getstate__(self) -> dict[str, Any]:
-        _before_a_worker_starts()
-        return {**vars(self), "_fetcher": None}
+    def _next_position(self, reader: Reader) -> tuple[Epoch, int]:
+        """Return the epoch and the start of the pass that ``reader`` is about to begin, and change nothing."""
+        raise NotImplementedError
 
 
 def pieces_in(root: object) -> Iterator[Piece]:
     return (part for part in parts_of(root) if isinstance(part, Piece))
 
 
+def leader_of(reader: Reader) -> Leader | None:
+    return next((part for part in reader.samplers if isinstance(part, Leader)), None)
+
+
+def next_epoch(latest: Epoch | None, number: int | None, reader: Reader) -> Epoch:
+    """Return an epoch that draws afresh after ``latest``, with the loop's ``number`` if it has one."""
+    origin = Origin.NAMED if number or reader.has_framework else Origin.COUNTED
+    if number is None:
+        return Epoch(0, origin) if latest is None else Epoch(latest.number + 1, origin, latest.repeat)
+    if reader.restarts is not None or latest is None or latest.number != number or reader.restored:
+        return Epoch(number, origin, reader.restarts or 0)
+    return Epoch(number, origin, latest.repeat + 1)
+
+
+class Pass:
+    def __init__(self, reader: Reader) -> None:
+        pieces, leader = list(pieces_in(reader.dataset)), leader_of(reader)
+        self._clocks = {piece._clock for piece in pieces}
+        # What each piece had been told when workers started, or else at its first read.
+        self._told = {clock: clock.cell.get() for clock in self._clocks if torch_loaders.has_workers(reader.iterator)}
+        self._rounds: Counter[object] = Counter()
+        # A sampler restores its state, and so learns its epoch, after the workers have started.
+        self.epoch: Epoch | None = None
+        self._leaders_cell = None if leader is None else leader._clock.cell
+        self._is_recount = False
+        # Why a piece must have an epoch of its own.
+        self.lacks_epoch = LOST_COUNT if reader.has_lost_count and leader is None else None
+        self._can_be_saved = reader.can_be_saved and not reader.has_framework
+        self._is_persistent = getattr(reader.loader, "persistent_workers", False)
+        # The outermost piece, if that is to give its iterator a state.
+        saves = reader.can_be_saved and not reader.edits_state and not torch_loaders.lacks_stream_state(reader.restored)
+        self.saves_position_of = reader.dataset._clock if saves and isinstance(reader.dataset, Piece) else None
+        self._fetcher: weakref.ref[Any] | None = None
+        # A refusal waits for the first read, since an exception in a fork hook would be ignored.
+        self.refusal: Exception | None = None
+        try:
+            # A FixedWorkerLoader seeds through worker_init_fn, which accelerate hands on to the loader it builds.
+            for piece in (*pieces, *pieces_in(getattr(reader.loader, "worker_init_fn", None))):
+                piece._clock.accelerates_call = None
+                piece._check_pass(reader)
+            if leader is None:
+                self.epoch = self._count(reader)
+        except Exception as error:
+            self.refusal = error.with_traceback(None)
+
+    def _count(self, reader: Reader) -> Epoch:
+        """Choose the epoch of a loader that has no reference sampler."""
+        count, dataset = reader.loops_number(), reader.dataset
+        _, latest = _latest.get(id(dataset), (None, None))
+        epoch = next_epoch(latest, count, reader)
+        is_guess = reader.restarts is None
+        if is_guess and latest is None and not epoch.number:
+            # Every outermost dataset counts from 0, so those over the same pieces must be kept apart.
+            epoch = epoch._replace(repeat=max((clock.datasets_seen for clock in self._clocks), default=0))
+        self._is_recount = is_guess and latest is not None and (epoch.repeat > 0 or epoch.origin is Origin.COUNTED)
+        for clock in self._clocks:
+            clock.datasets_seen += latest is None
+            if count is not None:
+                clock.require_own_epoch_to_move(count, reader)
+            if is_guess and not epoch.key and clock.draws and clock.cell.get() is None:
+                repeats.doubt(clock, reader)
+        if self._is_persistent and any(clock.draws and clock.cell.get() is None for clock in self._clocks):
+            _require_a_batch_for_each_worker(reader)
+        if not reader.restores_finished_pass and type(dataset).__weakrefoffset__:
+            # An entry goes with its dataset, whose id may be used again.
+            _latest[id(dataset)] = weakref.ref(dataset, partial(_latest.pop, id(dataset))), epoch
+        return epoch
+
+    def epoch_of(self, clock: Clock) -> Epoch:
+        if self.refusal is not None:
+            # A copy is raised, or the pass would hold the traceback and with it the loader.
+            raise type(self.refusal)(*self.refusal.args)
+        epoch = self.epoch = self._loaders_epoch()
+        # A piece may also have been built during the pass, or be hidden in a closure.
+        is_in_sight = clock in self._clocks
+        told = self._told.setdefault(clock, clock.cell.get()) if is_in_sight else clock.cell.get()
+        is_counted = epoch.origin is Origin.COUNTED and self._leaders_cell is None
+        if told is not None and (told.origin is Origin.SET or is_counted or not is_in_sight):
+            return told
+        if self.lacks_epoch and clock.draws:
+            raise no_epoch(clock, self.lacks_epoch)
+        if self._is_recount:
+            clock.require_countable(can_be_saved=self._can_be_saved)
+        return epoch
+
+    def _loaders_epoch(self) -> Epoch:
+        return self.epoch or (self._leaders_cell and self._leaders_cell.get()) or UNTOLD
+
+    def read_stream(self, clock: Clock, items: Callable[[Epoch], Iterator[Any]]) -> Iterator[Any]:
+        """A dataset may read a stream several times in one pass, or build it anew, and each time it draws afresh."""
+        epoch, stream = self.epoch_of(clock), clock if clock in self._clocks else (clock.name, clock.seed)
+        yield from items(epoch if epoch.origin is Origin.SET else epoch.later_part(self._rounds[stream]))
+        self._rounds[stream] += 1
+        self._told.pop(clock, None)
+
+    def _follow_fetcher(self) -> None:
+        """Move a persistent worker on to its next pass. It counts those that no sampler names."""
+        if (fetcher := torch_loaders.running_fetcher()) is None:
+            return
+        if self._fetcher is not None and self._fetcher() is not fetcher:
+            previous = self.epoch or UNTOLD
+            self.epoch = None if self._leaders_cell else previous._replace(number=previous.number + 1)
+            self._is_recount = self._leaders_cell is None and previous.origin is Origin.COUNTED
+            self._told, self._rounds = {}, Counter()
+        self._fetcher = weakref.ref(fetcher)
+
+
+def _require_a_batch_for_each_worker(reader: Reader) -> None:
+    left = (length_if_any(reader.indices) or 0) - torch_loaders.batches_saved(reader.restored)
+    misses_a_pass = left < reader.loader.num_workers and not isinstance(reader.dataset, IterableDataset)
+    if reader.restored and (misses_a_pass or reader.restores_finished_pass):
+        raise RuntimeError(
+            "persistent workers would miscount the epochs after this resume at the end of a pass. Call the "
+            "dataset's set_epoch before every epoch, or use a reference sampler"
+        )
+
+
+def no_epoch(clock: Clock, cause: str) -> RuntimeError:
+    return RuntimeError(
+        f"{clock.name} {cause}, so it would repeat the first one. Call its set_epoch before every epoch"
+    )
+
+
+# By the id of each outermost dataset that has been read, a reference to it and the epoch of its latest pass.
+_latest: dict[int, tuple[object, Epoch]] = {}
+_passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
+
+
+def current_pass() -> Pass | None:
+    """Return the pass that is being read, if a loader is at work."""
+    if get_worker_info() is not None:
+        if (current := _workers_pass.inherited) is None:
+            current = _workers_pass.inherited = Pass(Reader())
+            current.lacks_epoch = "was imported in a worker, where no epoch reaches it"
+        if current._is_persistent:
+            current._follow_fetcher()
+        return current
+    if (iterator := torch_loaders.running_iterator()) is None:
+        return None
+    if iterator not in _passes:
+        _passes[iterator] = Pass(find_reader())
+    return _passes[iterator]
+
+
 def set_epoch_in(*roots: object, epoch: int) -> None:
     """Pass the program's epoch on, also to the pieces in containers that have no ``set_epoch``."""
     forward_epoch(*roots, epoch=epoch)
     for piece in (piece for root in roots for piece in pieces_in(root)):
-        piece._take_epoch(epoch)
+        take_epoch(piece._clock, epoch)
 
 
-def lead(root: object, epoch: Epoch) -> None:
-    """Offer ``epoch`` to the pieces in ``root`` whose epoch the program does not set itself."""
-    for piece in pieces_in(root):
-        if epoch.origin is Origin.COUNTED and epoch.key and piece._clock.own is None:
-            piece._clock.require_countable(can_be_saved=False)
-        piece._clock.follow(epoch)
-        if get_worker_info() is not None and piece._clock.own is None:
-            piece._workers_plan = Plan(epoch)
+def take_epoch(clock: Clock, number: int) -> None:
+    """Give a piece the program's epoch. In a worker it holds at once, and in the rank from the next pass on."""
+    if get_worker_info() is not None and _workers_pass.inherited is not None:
+        _workers_pass.inherited._told.pop(clock, None)
+    for iterator, current in list(_passes.items()) if clock.draws and get_worker_info() is None else ():
+        begun = (clock.own or current._loaders_epoch()).number
+        if begun != number and clock in current._clocks and torch_loaders.awaits_first_batch(iterator):
+            raise RuntimeError(
+                f"set_epoch({number}) comes too late: workers are already reading {clock.name} in epoch {begun}. "
+                "Call it before iter(loader) (in Lightning, first in train_dataloader)"
+            )
+    clock.set(number)
 
 
-# Plans are keyed by the piece's clock, as a subclass of the piece may define equality and so have no hash.
-_passes: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Clock, Plan]] = weakref.WeakKeyDictionary()
+def _pass_of_starting_worker() -> Pass | None:
+    is_starting = get_worker_info() is None and torch_loaders.has_workers(torch_loaders.running_iterator())
+    return current_pass() if is_starting else None
 
 
-def _begin_pass(reader: Reader) -> weakref.WeakKeyDictionary[Clock, Plan]:
-    plans = _passes[reader.iterator] = weakref.WeakKeyDictionary()
-    # A FixedWorkerLoader seeds its workers through worker_init_fn, which accelerate hands on to the loader it builds.
-    for piece in (*pieces_in(reader.dataset), *pieces_in(getattr(reader.loader, "worker_init_fn", None))):
-        plans[piece._clock] = piece._make_plan(reader)
-        if torch_loaders.has_workers(reader.iterator):
-            piece._workers_plan = plans[piece._clock]
-    return plans
-
-
-def _before_a_worker_starts() -> None:
-    iterator = torch_loaders.running_iterator() if EpochCell.living and get_worker_info() is None else None
-    if torch_loaders.has_workers(iterator) and iterator not in _passes and (reader := find_reader()).loader is not None:
-        _begin_pass(reader)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_a_worker_starts)
+_workers_pass = Heritage(_pass_of_starting_worker)

@@ -7,9 +7,10 @@ from validation either. But the optimizer that steps while the pass is open know
 from __future__ import annotations
 
 import functools
-import math
 import sys
 import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,66 +20,63 @@ from .._arguments import length_if_any
 from .._frameworks import torch_loaders
 from .._frameworks.reader import Reader
 
-_CURE = "Call its set_epoch before every epoch"
-_watching: weakref.WeakKeyDictionary[RepeatGuard, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+
+@dataclass
+class Doubt:
+    """A pass that is taken for epoch 0, though neither the program nor a trainer has said so."""
+
+    iterator: Callable[[], object]
+    # The piece's name and seed, and the dataset's length.
+    identity: tuple[str, int, int | None]
+    batches: float
+    batches_per_step: int
+    is_repeat: bool
+
+
+# They are keyed by the piece's clock, and the next optimizer step settles them.
+doubts: weakref.WeakKeyDictionary[Any, Doubt] = weakref.WeakKeyDictionary()
 # For each optimizer that has stepped in this process, the pieces whose first epoch it has trained on.
 _trained_on: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
 
 
-class RepeatGuard:
-    def __init__(self, name: str, seed: object) -> None:
-        self.name, self._seed = name, seed
-        self.clear()
-        _hook_optimizers()
+def doubt(clock: Any, reader: Reader, *, is_repeat: bool = False) -> None:
+    iterator = weakref.ref(reader if reader.iterator is None else reader.iterator)
+    identity = clock.name, clock.seed, length_if_any(reader.dataset)
+    batches = length_if_any(reader.indices) or float("inf")
+    doubts[clock] = Doubt(iterator, identity, batches, reader.batches_per_step, is_repeat)
 
-    def clear(self) -> None:
-        self._is_in_doubt = False
 
-    def doubt(self, reader: Reader, *, is_repeat: bool = False) -> None:
-        """Note that a pass is taken for epoch 0, though neither the program nor a trainer has said so."""
-        if reader.has_lost_count:
-            raise RuntimeError(f"this accelerate's skip_first_batches has lost the epoch of {self.name}. {_CURE}")
-        self._is_in_doubt, self._is_repeat = True, is_repeat
-        self._batches = length_if_any(reader.indices) or math.inf
-        self._steps_in_epoch = max(self._batches / reader.batches_per_step, 1)
-        self._identity = self.name, self._seed, length_if_any(reader.dataset)
-
-    def watch(self, iterator: object) -> None:
-        """Let the next optimizer step settle a doubt, if ``iterator`` is still being read then."""
-        if self._is_in_doubt and iterator is not None:
-            _watching[self] = weakref.ref(iterator)
-
-    def _is_open(self, iterator: object) -> bool:
-        has_ended = (
-            torch_loaders.outlives_its_pass(iterator) and torch_loaders.batches_delivered(iterator) >= self._batches
-        )
-        return self._is_in_doubt and iterator is not None and not has_ended
-
-    def _require_first_time(self, optimizer: Any) -> None:
-        states = (each for each in optimizer.state.values() if isinstance(each, dict) and each)
-        # Momentum without a count of steps shows a resume too, though not how far training had come.
-        loaded = [] if optimizer in _trained_on else [each.get("step", sys.maxsize) for each in states]
-        if self._is_repeat:
-            cause = "it was told epoch 0 once, and the loop has moved on"
-        elif self._identity in _trained_on.get(optimizer, ()):
-            cause = "it was built anew with the same seed"
-        elif any(steps >= self._steps_in_epoch for steps in loaded):
-            cause = "the optimizer was resumed, and nothing has named the epoch"
-        else:
-            return
-        raise RuntimeError(f"{self.name} would repeat the order and draws of the first epoch: {cause}. {_CURE}")
+def watch(clock: Any, iterator: object) -> None:
+    """Name the iterator of a pass that began before that existed."""
+    if clock in doubts and iterator is not None:
+        doubts[clock].iterator = weakref.ref(iterator)
 
 
 @functools.cache
-def _hook_optimizers() -> None:
+def hook_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
 def _before_step(optimizer: Any, args: object, kwargs: object) -> None:
-    if torch.compiler.is_compiling() or (not _watching and optimizer in _trained_on):
+    if torch.compiler.is_compiling() or (not doubts and optimizer in _trained_on):
         return
-    guards = [guard for guard, iterator in _watching.items() if guard._is_open(iterator())]
-    _watching.clear()
-    for guard in guards:
-        guard._require_first_time(optimizer)
-    _trained_on.setdefault(optimizer, set()).update(guard._identity for guard in guards)
+    current = [each for each in doubts.values() if torch_loaders.is_open(each.iterator(), each.batches)]
+    doubts.clear()
+    for each in current:
+        if cause := _cause_of_repeat(each, optimizer):
+            raise RuntimeError(
+                f"{each.identity[0]} would repeat the order and draws of the first epoch: {cause}. "
+                "Call its set_epoch before every epoch"
+            )
+    _trained_on.setdefault(optimizer, set()).update(each.identity for each in current)
+
+
+def _cause_of_repeat(doubt: Doubt, optimizer: Any) -> str | None:
+    if doubt.is_repeat:
+        return "it was told epoch 0 once, and the loop has moved on"
+    if optimizer in _trained_on:
+        return "it was built anew with the same seed" if doubt.identity in _trained_on[optimizer] else None
+    # Momentum without a count of steps shows a resume too, though not how far training had come.
+    steps = [state.get("step", sys.maxsize) for state in optimizer.state.values() if isinstance(state, dict) and state]
+    has_had_an_epoch = steps and steps[0] >= max(doubt.batches / doubt.batches_per_step, 1)
+    return "the optimizer was resumed, and nothing has named the epoch" if has_had_an_epoch else None

@@ -55,6 +55,12 @@ class Reader:
         """Tell whether the loader will throw this pass away and start another."""
         return bool(self.restored.get("_iterator_finished"))
 
+    def loops_number(self) -> int | None:
+        """Return the framework's count or else the epoch of a sampler that keeps one, as torch's does."""
+        samplers = (part for part in self.samplers if hasattr(part, "set_epoch") and not hasattr(part, "__getitem__"))
+        numbers = (self.count, *(getattr(part, "epoch", None) for part in samplers))
+        return next((number for number in numbers if isinstance(number, int)), None)
+
     def require_sound_resume(self) -> None:
         if self.refusal is not None:
             raise RuntimeError(self.refusal)

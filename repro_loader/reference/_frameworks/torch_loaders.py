@@ -35,9 +35,9 @@ def kept_iterator(loader: Any) -> Any:
     return loader._iterator
 
 
-def progress(iterator: Any) -> object:
-    """Return a value that changes when ``iterator`` delivers a batch or begins another pass."""
-    return id(getattr(iterator, "_sampler_iter", None)), batches_delivered(iterator)
+def progress(iterator: Any) -> tuple[int, int]:
+    """Return what tells a pass of ``iterator`` from its next, and the batches that it has delivered."""
+    return id(getattr(iterator, "_sampler_iter", None)), getattr(iterator, "_num_yielded", 0)
 
 
 def has_workers(iterator: Any) -> bool:
@@ -48,12 +48,14 @@ def has_undelivered_batches(iterator: Any) -> bool:
     return bool(getattr(iterator, "_rcvd_idx", 0) < getattr(iterator, "_send_idx", 0))
 
 
-def batches_delivered(iterator: Any) -> int:
-    return int(getattr(iterator, "_num_yielded", 0))
+def awaits_first_batch(iterator: Any) -> bool:
+    return has_undelivered_batches(iterator) and not iterator._num_yielded
 
 
-def outlives_its_pass(iterator: Any) -> bool:
-    return hasattr(iterator, "state_dict") or getattr(iterator, "_persistent_workers", False)
+def is_open(iterator: Any, batches: float) -> bool:
+    """Tell whether a pass of so many batches is under way. An iterator that its loader keeps outlives its pass."""
+    is_kept = hasattr(iterator, "state_dict") or getattr(iterator, "_persistent_workers", False)
+    return iterator is not None and not (is_kept and iterator._num_yielded >= batches)
 
 
 def batches_saved(state: dict[str, Any]) -> int:

@@ -1,4 +1,4 @@
-"""The Hugging Face ``Trainer``. It reads through accelerate, and overwrites the prepared loader's count with its epoch."""
+"""The Hugging Face ``Trainer``. It reads through accelerate, and sets the prepared loader's count to its epoch."""
 
 from __future__ import annotations
 
@@ -23,6 +23,6 @@ def describe(reader: Reader, loader: Any) -> None:
     place = epoch + reader.skipped / batches
     if epoch == reader.count and round(abs(place - saved) * batches) >= per_step:
         reader.refusal = (
-            f"the Trainer was saved at epoch {saved:.2f} and would go on at epoch {place:.2f}, since it finds its place "
-            "from the step count. Resume with the saved product of ranks, batch size and accumulation steps"
+            f"the Trainer was saved at epoch {saved:.2f} and would go on at epoch {place:.2f}, since it finds its "
+            "place from the step count. Resume with the saved product of ranks, batch size and accumulation steps"
         )

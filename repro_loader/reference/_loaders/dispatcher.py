@@ -1,109 +1,95 @@
-"""One pass over a source: a thread reads ahead and fills a bounded backlog for each worker."""
+"""One pass over a source: a thread reads ahead and fills a bounded backlog for each consumer."""
 
 from __future__ import annotations
 
-import threading
+import math
 import time
+import traceback
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from typing import Any
 
-from .._arguments import integer, require_iterable
-from .policies import DispatchPolicy
-from .shared_item import SharedItem
+from .threads import Threads
 
 # How often a blocked reader looks at the clock.
 _STALL_CHECK_SECONDS = 0.1
 
 
-class Dispatcher:
-    def __init__(self, policy: DispatchPolicy, num_workers: int, buffer_size: int, stall_timeout: float) -> None:
-        self._policy = policy
-        self._num_workers = num_workers
-        self._buffer_size = buffer_size
-        self._stall_timeout = stall_timeout
-        self._changed = threading.Condition()
-        self._backlogs: dict[int, deque[SharedItem]] = {worker: deque() for worker in range(num_workers)}
+class Dispatcher(Threads):
+    """The next item is loaded once no backlog is longer than ``buffer_size``."""
+
+    def __init__(self, consumers: int, buffer_size: int, stall_timeout: float = math.inf) -> None:
+        super().__init__()
+        self._buffer_size, self._stall_timeout = buffer_size, stall_timeout
+        self._backlogs: dict[int, deque[Any]] = {consumer: deque() for consumer in range(consumers)}
         self._hungry: set[int] = set()
-        self._trainer_waiting_since: float | None = None
-        self._source_ended = False
+        self._has_ended = False
+        # Only the time since then counts as a stall: while the trainer is busy, full backlogs are normal.
+        self.trainer_waiting_since = math.inf
         self.error: BaseException | None = None
 
-    def read(self, open_source: Callable[[], Iterator[Any]]) -> None:
-        """Run the source until it ends, fails or has no worker left. This is the reading thread's body."""
-        items = None
+    def read(self, deliveries: Iterator[tuple[Any, set[int]]]) -> None:
+        """Hand out items until they end or fail, or no consumer is left. This is the reading thread's body."""
         try:
-            items = open_source()
-            position = 0
-            # Not enumerate(), which would keep each chunk alive until the next has been loaded.
-            for item in items:
-                recipients = self._recipients(position, item)
-                shared = SharedItem(item) if recipients else None
-                del item
-                if shared is not None:
-                    self._wait_to_deliver(shared, recipients)
-                del shared
-                if not self._backlogs:
+            for item, recipients in deliveries:
+                with self.changed:
+                    for consumer in recipients & self._backlogs.keys():
+                        self._backlogs[consumer].append(item)
+                    # Or each item would stay alive until the next has been loaded.
+                    del item
+                    self.changed.notify_all()
+                    self._wait_for_room()
+                if self.is_stopping or not self._backlogs:
                     break
-                position += 1  # noqa: SIM113
         except BaseException as error:
+            # Frames in the traceback would keep a loader's workers alive until a garbage collection.
+            traceback.clear_frames(error.__traceback__)
             self.error = error
         finally:
-            with self._changed:
-                self._source_ended = True
-                self._changed.notify_all()
-            if isinstance(items, Generator):
-                items.close()
+            del deliveries
+            with self.changed:
+                self._has_ended = True
+                self.changed.notify_all()
 
-    def wait_for_item(self, worker: int) -> SharedItem | None:
-        """Return the worker's next item, or ``None`` when no more will come."""
-        with self._changed:
-            self._hungry.add(worker)
-            self._changed.wait_for(lambda: worker not in self._backlogs or self._backlogs[worker] or self._source_ended)
-            self._hungry.discard(worker)
-            self._changed.notify_all()
-            backlog = self._backlogs.get(worker)
-            return backlog.popleft() if backlog else None
+    def wait_for_item(self, consumer: int) -> Any:
+        """Return the consumer's next item, or ``None`` when no more will come."""
+        with self.changed:
+            self._hungry.add(consumer)
+            self.changed.wait_for(lambda: self._backlogs[consumer] or self._has_ended or self.is_stopping)
+            self._hungry.discard(consumer)
+            self.changed.notify_all()
+            return self._backlogs[consumer].popleft() if self._backlogs[consumer] and not self.is_stopping else None
 
-    def retire(self, worker: int) -> None:
-        """Stop keeping items for a worker that has finished or died."""
-        with self._changed:
-            self._backlogs.pop(worker, None)
-            self._changed.notify_all()
+    def retire(self, consumer: int) -> None:
+        """Stop keeping items for a consumer that has finished or died."""
+        with self.changed:
+            del self._backlogs[consumer]
+            self.changed.notify_all()
 
-    def close(self) -> None:
-        for worker in range(self._num_workers):
-            self.retire(worker)
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        # The loader keeps this object until its next pass.
+        for backlog in list(self._backlogs.values()):
+            backlog.clear()
 
-    @contextmanager
-    def trainer_waiting(self) -> Iterator[None]:
-        """Only this time counts as a stall: while the trainer is busy, full backlogs are normal."""
-        self._trainer_waiting_since = time.monotonic()
+    def raise_any_error(self) -> None:
+        """Raise the source's error, and keep no reference to it, which would form a cycle with its traceback."""
         try:
-            yield
+            if self.error is not None:
+                raise self.error
         finally:
-            self._trainer_waiting_since = None
+            self.error = None
 
-    def _recipients(self, position: int, item: Any) -> set[int]:
-        workers = self._policy(position, item, self._num_workers)
-        require_iterable("policy(...)", workers)
-        return {integer("policy's worker", worker, 0, self._num_workers - 1) for worker in workers}
-
-    def _wait_to_deliver(self, shared: SharedItem, recipients: set[int]) -> None:
+    def _wait_for_room(self) -> None:
         blocked_since = time.monotonic()
-        with self._changed:
-            while full := [w for w in recipients if len(self._backlogs.get(w, ())) >= self._buffer_size]:
-                waiting_since, starved = self._trainer_waiting_since, self._hungry.difference(full)
-                if waiting_since is not None and starved:
-                    stalled = time.monotonic() - max(waiting_since, blocked_since)
-                    if stalled > self._stall_timeout:
-                        raise TimeoutError(
-                            f"workers {sorted(full)} took no item for stall_timeout={self._stall_timeout:g} s while "
-                            f"workers {sorted(starved)} waited for more. Either they are stuck, or the workers use "
-                            f"items at such different rates that buffer_size={self._buffer_size} is too small"
-                        )
-                self._changed.wait(_STALL_CHECK_SECONDS)
-            for worker in recipients & self._backlogs.keys():
-                self._backlogs[worker].append(shared)
-            self._changed.notify_all()
+        while full := [consumer for consumer, backlog in self._backlogs.items() if len(backlog) > self._buffer_size]:
+            if self.is_stopping:
+                return
+            stalled = time.monotonic() - max(self.trainer_waiting_since, blocked_since)
+            if stalled > self._stall_timeout and (starved := self._hungry.difference(full)):
+                raise TimeoutError(
+                    f"workers {sorted(full)} took no item for stall_timeout={self._stall_timeout:g} s while "
+                    f"workers {sorted(starved)} waited for more. Either they are stuck, or the workers use "
+                    f"items at such different rates that buffer_size={self._buffer_size} is too small"
+                )
+            self.changed.wait(_STALL_CHECK_SECONDS)

@@ -10,12 +10,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .._arguments import epoch_number, integer, mismatch
-from .._epochs.clock import Leader
+from .._epochs import repeats
 from .._epochs.epoch import UNTOLD
-from .._epochs.passes import set_epoch_in
+from .._epochs.passes import Leader, set_epoch_in
 from .._frameworks import accelerate, find_reader
 from .._parts import forward_epoch
-from .._random.generators import ThreadCheck, iterate_privately
+from .._random.generators import iterate_privately
 from .._samplers.distributed import Dealer
 from .worker_seeds import ReseedingBatches, WorkerSeeder
 
@@ -60,7 +60,6 @@ class FixedWorkerLoader(DataLoader[T]):
             options["sampler"], shuffle = Dealer(dataset, 1, seed=self.seed), None  # type: ignore[arg-type]
         super().__init__(dataset, batch_size, shuffle, generator=torch.Generator(), **options)
         self.worker_init_fn = self._seeder = WorkerSeeder(self.seed, rank, self.worker_init_fn)
-        self._check_thread = ThreadCheck("FixedWorkerLoader without workers")
         if self.persistent_workers and (is_stream or self.batch_sampler is None):
             raise ValueError(
                 "persistent_workers=True needs a map-style dataset and batching; "
@@ -78,23 +77,14 @@ class FixedWorkerLoader(DataLoader[T]):
     def rank(self) -> int:
         return self._seeder.rank
 
-    @rank.setter
-    def rank(self, rank: int) -> None:
-        self._seeder.rank = rank
-
     @property
     def epoch(self) -> int:
         return (self._seeder._clock.own or self._seeder.epoch).number
 
-    @epoch.setter
-    def epoch(self, epoch: int) -> None:
-        self._seeder._clock.set(epoch_number(epoch))
-
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch here, and on the sampler and dataset."""
-        self.epoch = epoch
+        self._seeder._clock.set(epoch_number(epoch))
         set_epoch_in(self.batch_sampler, self.sampler, self.dataset, epoch=self.epoch)
-        self._check_thread.trust_this_thread()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         reader, seeder = find_reader(self.dataset, accelerate.indices_of(self)), self._seeder
@@ -107,9 +97,9 @@ class FixedWorkerLoader(DataLoader[T]):
         self.generator.set_state(seeder.base_generator().get_state())
         if self.num_workers:
             return super().__iter__()
-        batches = iterate_privately(super().__iter__, self._check_thread, *seeder.key(0))
+        batches = iterate_privately(super().__iter__, seeder._clock.require_trainers_thread, *seeder.key(0))
         seeder.is_ready = False
-        seeder._clock.guard.watch(batches)
+        repeats.watch(seeder._clock, batches)
         return batches
 
 

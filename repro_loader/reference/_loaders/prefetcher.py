@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import copy
 import itertools
-import queue
-import threading
-import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from .._arguments import epoch_number, integer, length, mismatch, require_iterable
-from .._epochs.clock import Leader
-from .._epochs.passes import set_epoch_in
+from .._epochs.passes import Leader, set_epoch_in
 from .._frameworks import accelerate
 from .._parts import has_state, lend_state, parts_of
 from .._splits import require_split_loader
-from .threads import Threads
+from .dispatcher import Dispatcher
 from .transfer import Transfer, current_device
 
 T = TypeVar("T")
@@ -92,28 +88,26 @@ class Prefetcher(Generic[T]):
             for batch, _ in batches:
                 yield self._transfer.finish(batch, None)
             return
-        ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        room = threading.Semaphore(self.depth)
-        with Threads(stop=room.release) as threads:
-            self._reading.threads = threads
-            threads.start("repro-loader-prefetch", _fill, batches, self._transfer, ready, room, threads.stopping)
+        dispatcher = self._reading.threads = Dispatcher(1, self.depth - 1)
+        with dispatcher:
+            dispatcher.start("repro-loader-prefetch", dispatcher.read, _transferred(batches, self._transfer))
             del batches
-            while not threads.stopping.is_set():
-                message = ready.get()
-                if message is None:
-                    self._reading.snapshot = None
-                    return
-                if isinstance(message, BaseException):
-                    try:
-                        raise message
-                    finally:
-                        del message
-                room.release()
-                transferred, self._reading.snapshot = message
+            while (ready := dispatcher.wait_for_item(0)) is not None:
+                transferred, self._reading.snapshot = ready
                 yield self._transfer.finish(*transferred)
-            raise RuntimeError(
-                "this iteration of the Prefetcher was ended by set_epoch or by a newer iteration, or by load_state_dict"
-            )
+            if dispatcher.is_stopping:
+                raise RuntimeError(
+                    "this iteration of the Prefetcher was ended by set_epoch or by a newer iteration, or by "
+                    "load_state_dict"
+                )
+        dispatcher.raise_any_error()
+        self._reading.snapshot = None
+
+
+def _transferred(batches: Iterator[Any], transfer: Transfer) -> Iterator[tuple[Any, set[int]]]:
+    transfer.enter_thread()
+    for batch, snapshot in batches:
+        yield (transfer.begin(batch), snapshot), {0}
 
 
 class _Reading:
@@ -124,7 +118,7 @@ class _Reading:
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        self.threads: Threads | None = None
+        self.threads: Dispatcher | None = None
         # With no snapshot, nothing has been read ahead and the loader speaks for itself.
         self.snapshot: Any = None
 
@@ -157,30 +151,6 @@ class _Reading:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "threads": None}
-
-
-def _fill(
-    batches: Iterator[Any],
-    transfer: Transfer,
-    ready: queue.SimpleQueue[Any],
-    room: threading.Semaphore,
-    stopping: threading.Event,
-) -> None:
-    try:
-        transfer.enter_thread()
-        while room.acquire() and not stopping.is_set():
-            try:
-                batch, snapshot = next(batches)
-            except StopIteration:
-                break
-            ready.put((transfer.begin(batch), snapshot))
-    except BaseException as error:
-        # Frames in the traceback would keep the loader's workers alive until a garbage collection.
-        traceback.clear_frames(error.__traceback__)
-        ready.put(error)
-    finally:
-        del batches
-        ready.put(None)
 
 
 def _resolve_device(device: torch.device | str | int | None) -> torch.device:

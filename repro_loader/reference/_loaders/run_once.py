@@ -2,42 +2,39 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
-import threading
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .._arguments import epoch_number, integer, mismatch, require_callable, seconds
-from .._datasets.wrapper import Wrapper
-from .._epochs.clock import Clock
+from .._arguments import integer, mismatch, require_callable, require_iterable, seconds
 from .._epochs.epoch import UNTOLD, Epoch, Origin
-from .._epochs.passes import lead
-from .._frameworks import accelerate, find_reader
-from .._parts import forward_epoch
+from .._epochs.passes import pieces_in
+from .._frameworks import accelerate
+from .._frameworks.reader import Reader
 from .._ranks import worker_and_count
 from .._splits import shares_in, unsplit
 from .._streams.sharding import ShardedStream, shard, shard_chunks
-from .._streams.wrapper import require_second_pass
+from .._streams.wrapper import StreamWrapper
 from .dispatcher import Dispatcher
 from .fixed_workers import FixedWorkerLoader
 from .policies import DispatchPolicy, broadcast, round_robin
-from .shared_item import receive_item
-from .threads import Threads
+from .shared_item import SharedItem, receive_item
 
 Stage = Callable[[Iterable[Any]], Iterable[Any]]
 
 # How soon a serving thread notices that its pass was abandoned.
 _POLL_SECONDS = 0.05
 _ITEM, _END, _FAILED = b"item", b"end", b"failed"
-_EXHAUSTED = object()
 
 
-class RunOnceLoader:
+class RunOnceLoader(StreamWrapper):
     """Iterate ``source`` once per epoch in a thread of this process, and hand its items to the workers.
 
     ``source`` is an iterable, or a function that returns one; it is never sent to a worker. ``policy`` names the
@@ -48,6 +45,8 @@ class RunOnceLoader:
     At most ``buffer_size`` items wait for a worker, and one more is loaded ahead. A worker that finishes or dies is
     skipped. One that keeps the others and the trainer waiting for ``stall_timeout`` seconds causes ``TimeoutError``.
     """
+
+    _WRAPS = "source"
 
     def __init__(
         self,
@@ -70,11 +69,9 @@ class RunOnceLoader:
         self.policy = policy
         self.buffer_size = integer("buffer_size", buffer_size, 1)
         self.stall_timeout = seconds("stall_timeout", stall_timeout)
-        self._clock = Clock("RunOnceLoader", options.get("seed", 0))
-        self._epoch = UNTOLD
+        super().__init__(options.get("seed", 0))
         self._options = options
-        self._latest_threads: Threads | None = None
-        self._was_opened = False
+        self._dispatcher: Dispatcher | None = None
         # Building a loader now reports a bad option here, not at the first batch.
         self.num_workers = FixedWorkerLoader(_WorkerPipeline(stages), **self._options).num_workers
         if policy is round_robin and self.num_workers > 1 and self._has_stage(shard, shard_chunks, ShardedStream):
@@ -83,67 +80,52 @@ class RunOnceLoader:
                 "Use policy=broadcast, or leave that stage out"
             )
 
-    @property
-    def epoch(self) -> int:
-        return (self._clock.own or self._epoch).number
-
-    @epoch.setter
-    def epoch(self, epoch: int) -> None:
-        self._clock.set(epoch_number(epoch))
-
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of the workers' seeds, and of the source and stages that have ``set_epoch``."""
-        self.epoch = epoch
         self._wait_for_abandoned_read()
-        forward_epoch(self.source, *self.stages, epoch=self.epoch)
+        super().set_epoch(epoch)
+
+    def _wrapped(self) -> Sequence[Any]:
+        return self.source, *self.stages
 
     def _has_stage(self, *kinds: object) -> bool:
         return any(getattr(stage, "func", stage) in kinds for stage in self.stages)
 
     def _wait_for_abandoned_read(self) -> None:
-        if self._latest_threads is not None:
-            self._latest_threads.wait_until_ended()
+        if self._dispatcher is not None:
+            self._dispatcher.wait_until_ended()
 
-    def _begin_pass(self) -> None:
+    def _check_pass(self, reader: Reader) -> None:
         self._wait_for_abandoned_read()
-        reader = find_reader(self)
-        reader.require_sound_resume()
+        super()._check_pass(reader)
         is_split = self._options.get("rank") is not None or self._has_stage(ShardedStream) or shares_in(self.source)
         if not is_split and accelerate.has_other_processes():
             raise unsplit("RunOnceLoader", "Use ShardedStream as a stage or, if the source takes its share, pass rank")
-        epoch = self._clock.choose(reader)
-        self._epoch = Epoch(epoch.number) if epoch.origin is Origin.SET else epoch
-        if self._epoch.origin is Origin.NAMED:
-            forward_epoch(self.source, *self.stages, epoch=epoch.number, except_to=Wrapper)
-        for part in (self.source, *self.stages):
-            lead(part, self._epoch)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_latest_threads": None}
+        return {**vars(self), "_dispatcher": None}
 
-    def __iter__(self) -> Iterator[Any]:
-        self._begin_pass()
-        dispatcher = Dispatcher(self.policy, max(self.num_workers, 1), self.buffer_size, self.stall_timeout)
-        pipeline = _WorkerPipeline(self.stages, self._epoch)
+    def _items(self, epoch: Epoch) -> Iterator[Any]:
+        readers = max(self.num_workers, 1)
+        dispatcher = self._dispatcher = Dispatcher(readers, self.buffer_size, self.stall_timeout)
+        pipeline = _WorkerPipeline(self.stages, epoch, readers)
         loader = FixedWorkerLoader(pipeline, **self._options)
-        loader.epoch = self._epoch.key
-        self._clock.guard.watch(dispatcher)
-        batches: Iterator[Any] = iter(())
+        loader._seeder._clock.set(epoch.key)
+        batches = iter(loader)
+        for connection in pipeline.worker_ends if self.num_workers else ():
+            connection.close()
         try:
-            with Threads(stop=dispatcher.close) as threads:
-                self._latest_threads = threads
-                with pipeline.connected(max(self.num_workers, 1), has_workers=self.num_workers > 0) as connections:
-                    batches = iter(loader)
+            with dispatcher:
                 # Threads start after the workers, since a fork would copy any lock that they held.
-                threads.start("repro-loader-source", dispatcher.read, self._open_source)
-                for worker, connection in enumerate(connections):
-                    threads.start("repro-loader-serve", _serve, dispatcher, worker, connection, threads.stopping)
-                while True:
-                    with dispatcher.trainer_waiting():
-                        batch = next(batches, _EXHAUSTED)
-                    if batch is _EXHAUSTED:
-                        return
+                dispatcher.start("repro-loader-source", dispatcher.read, self._deliveries(epoch, readers))
+                for worker, connection in enumerate(pipeline.main_ends):
+                    dispatcher.start("repro-loader-serve", _serve, dispatcher, worker, connection)
+                dispatcher.trainer_waiting_since = time.monotonic()
+                for batch in batches:
+                    dispatcher.trainer_waiting_since = math.inf
                     yield batch
+                    dispatcher.trainer_waiting_since = time.monotonic()
+                return
         except Exception as error:
             if self.num_workers:
                 # torch's frames form a cycle that would keep the workers alive until a garbage collection.
@@ -153,29 +135,39 @@ class RunOnceLoader:
         finally:
             # Dropping the iterator stops the workers, which by now are not waiting for items.
             del batches
-        assert dispatcher.error is not None
-        raise dispatcher.error
+        dispatcher.raise_any_error()
 
-    def _open_source(self) -> Iterator[Any]:
-        if isinstance(self.source, Iterable):
-            if self._was_opened:
-                require_second_pass("source", self.source)
-            self._was_opened = True
-            return iter(self.source)
-        source = self.source()
-        lead(source, self._epoch)
-        return iter(source)
+    def _deliveries(self, epoch: Epoch, readers: int) -> Iterator[tuple[Any, set[int]]]:
+        position = 0
+        # Not enumerate(), which would keep each chunk alive until the next has been loaded.
+        for item in _led(self._open() if isinstance(self.source, Iterable) else self.source(), epoch):
+            workers = self.policy(position, item, readers)
+            require_iterable("policy(...)", workers)
+            recipients = {integer("policy's worker", worker, 0, readers - 1) for worker in workers}
+            item = SharedItem(item) if recipients else None
+            yield item, recipients
+            del item
+            position += 1  # noqa: SIM113
+
+
+def _led(items: Iterable[Any], epoch: Epoch) -> Iterable[Any]:
+    """Give the epoch to the pieces in a source or stage. Most are built anew in each pass, out of set_epoch's reach."""
+    for clock in (piece._clock for piece in pieces_in(items) if piece._clock.own is None):
+        if epoch.origin is Origin.COUNTED and epoch.key:
+            clock.require_countable(can_be_saved=False)
+        clock.follow(Epoch(epoch.number) if epoch.origin is Origin.SET else epoch)
+    return items
 
 
 class _SourceFailed(Exception):
     """Raised in a worker; the trainer gets the source's own exception in its place."""
 
 
-def _serve(dispatcher: Dispatcher, worker: int, connection: Connection, stopping: threading.Event) -> None:
+def _serve(dispatcher: Dispatcher, worker: int, connection: Connection) -> None:
     """Answer one worker's requests. A closed connection means that it has finished or died."""
     try:
         with connection, suppress(EOFError, ConnectionError):
-            while not stopping.is_set():
+            while not dispatcher.is_stopping:
                 if not connection.poll(_POLL_SECONDS):
                     continue
                 connection.recv_bytes()
@@ -203,38 +195,22 @@ def _request_items(connection: Connection) -> Iterator[Any]:
 
 
 class _WorkerPipeline(IterableDataset[Any]):
-    def __init__(self, stages: Sequence[Stage], epoch: Epoch = UNTOLD) -> None:
-        self._stages = stages
-        self._epoch = epoch
-        self._main_ends: list[Connection] = []
-        self._worker_ends: list[Connection] = []
-
-    @contextmanager
-    def connected(self, readers: int, *, has_workers: bool) -> Iterator[list[Connection]]:
-        """Make one connection for each reader that is started inside this block, and give the main process's ends."""
-        for _ in range(readers):
-            main_end, worker_end = multiprocessing.Pipe()
-            self._main_ends.append(main_end)
-            self._worker_ends.append(worker_end)
-        try:
-            yield self._main_ends
-        finally:
-            for worker_end in self._worker_ends if has_workers else ():
-                worker_end.close()
+    def __init__(self, stages: Sequence[Stage], epoch: Epoch = UNTOLD, readers: int = 0) -> None:
+        self._stages, self._epoch = stages, epoch
+        pipes = [multiprocessing.Pipe() for _ in range(readers)]
+        self.main_ends, self.worker_ends = [pipe[0] for pipe in pipes], [pipe[1] for pipe in pipes]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_main_ends": []}
+        return {**vars(self), "main_ends": []}
 
     def __iter__(self) -> Iterator[Any]:
-        own = self._worker_ends[worker_and_count()[0]]
+        own = self.worker_ends[worker_and_count()[0]]
         # A death shows as a closed connection only if no other process holds that end.
-        for connection in (*self._main_ends, *self._worker_ends) if get_worker_info() is not None else ():
+        for connection in (*self.main_ends, *self.worker_ends) if get_worker_info() is not None else ():
             if connection is not own:
                 connection.close()
         with own:
             items: Iterable[Any] = _request_items(own)
             for stage in self._stages:
-                items = stage(items)
-                # A stage such as SeededStream is built anew in each pass, where no set_epoch can reach it.
-                lead(items, self._epoch)
+                items = _led(stage(items), self._epoch)
             yield from items

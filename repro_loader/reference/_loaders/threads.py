@@ -17,11 +17,10 @@ _SECONDS_TO_WARN = 60.0
 
 
 class Threads:
-    """A context manager that, on exit, sets ``stopping``, calls ``stop`` to wake its threads, and joins them."""
+    """A context manager that, on exit, sets ``is_stopping``, wakes the threads that wait on ``changed``, and joins."""
 
-    def __init__(self, stop: Callable[[], None]) -> None:
-        self.stopping = threading.Event()
-        self._stop = stop
+    def __init__(self) -> None:
+        self.changed, self.is_stopping = threading.Condition(), False
         self._threads: list[threading.Thread] = []
         self._pid = os.getpid()
 
@@ -30,10 +29,9 @@ class Threads:
         thread.start()
         self._threads.append(thread)
 
-    def __enter__(self) -> Threads:
+    def __enter__(self) -> None:
         # A daemon thread that is still inside torch when the interpreter ends aborts the process.
         atexit.register(self.stop_and_join)
-        return self
 
     def __exit__(self, *exception: object) -> None:
         atexit.unregister(self.stop_and_join)
@@ -41,10 +39,11 @@ class Threads:
 
     def stop_and_join(self) -> None:
         # A forked child has none of the threads, and may have copied a lock that one of them held.
-        if os.getpid() != self._pid or self.stopping.is_set():
+        if os.getpid() != self._pid or self.is_stopping:
             return
-        self.stopping.set()
-        self._stop()
+        with self.changed:
+            self.is_stopping = True
+            self.changed.notify_all()
         deadline = time.monotonic() + _JOIN_SECONDS
         for thread in self._threads:
             # The garbage collector can finalise an abandoned iteration in any thread.
@@ -53,7 +52,7 @@ class Threads:
 
     def wait_until_ended(self) -> None:
         """Wait, without limit, for threads that were told to stop. The next pass must not read beside them."""
-        if os.getpid() != self._pid or not self.stopping.is_set():
+        if os.getpid() != self._pid or not self.is_stopping:
             return
         for thread in self._threads:
             thread.join(_SECONDS_TO_WARN)

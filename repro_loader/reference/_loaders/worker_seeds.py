@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,9 +11,9 @@ import torch
 from torch.utils.data import get_worker_info
 
 from .._arguments import epoch_number, integer
-from .._epochs.clock import leader_of
+from .._epochs import repeats
 from .._epochs.epoch import UNTOLD
-from .._epochs.passes import Piece, Plan
+from .._epochs.passes import Pass, Piece, current_pass, leader_of
 from .._frameworks import find_reader, torch_loaders
 from .._frameworks.reader import Reader
 from .._random.generators import mix, seed_globals
@@ -39,42 +40,43 @@ class WorkerSeeder(Piece, HasRank):
 
     def __init__(self, seed: int, rank: int | None, user_init: Callable[[int], None] | None) -> None:
         super().__init__(seed)
-        self._clock.name = self._clock.guard.name = "FixedWorkerLoader"
+        self._clock.name = "FixedWorkerLoader"
         self.seed, self.user_init = seed, user_init
         self.rank = rank
-        self.epoch, self.epoch_key = UNTOLD, 0
+        self.epoch = UNTOLD
         self.type_of_batches: Any = None
         # A pass is announced by the loader, by the start of its workers and by its batches. The first one counts.
         self.is_ready = False
 
-    def begin_pass(self, reader: Reader) -> None:
-        if not self.is_ready:
-            self._check_pass(reader)
-            leader = leader_of(reader)
-            start = 0 if leader is None else leader._next_position(reader)[1]
-            self.epoch = self._clock.choose(reader)
-            # The workers' streams start over in a resumed epoch, so they must be other streams.
-            self.epoch_key = self.epoch.key_of_part(
-                start + reader.skipped + torch_loaders.batches_saved(reader.restored)
-            )
-            self.is_ready = True
-        self._clock.guard.watch(reader.iterator)
-
-    def _plan_epochs(self, plan: Plan, reader: Reader) -> None:
+    def _check_pass(self, reader: Reader) -> None:
+        super()._check_pass(reader)
         self.begin_pass(reader)
-        self.is_ready = plan.is_persistent
+        if reader.loader is not None:
+            self.is_ready = reader.loader.persistent_workers
+
+    def begin_pass(self, reader: Reader) -> None:
+        """Choose the epoch before the workers start, and so before the sampler has."""
+        if not self.is_ready:
+            self.is_ready, leader = True, leader_of(reader)
+            epoch, start = (None, 0) if leader is None else leader._next_position(reader)
+            # The loader counts its own passes, whoever else reads the dataset.
+            counted = Pass(dataclasses.replace(reader, dataset=self, loader=None)).epoch_of(self._clock)
+            # The workers' streams start over in a resumed epoch, so they must be other streams.
+            done = start + reader.skipped + torch_loaders.batches_saved(reader.restored)
+            self.epoch = (self._clock.own or epoch or counted).later_part(done)
+        repeats.watch(self._clock, reader.iterator)
 
     def key(self, worker_id: int) -> tuple[str, int, int, int, int]:
-        return "worker", self.seed, self.rank, worker_id, self.epoch_key
+        return "worker", self.seed, self.rank, worker_id, self.epoch.key
 
     def base_generator(self) -> torch.Generator:
         """Return the source of ``get_worker_info().seed``, with which datasets seed their own generators."""
-        entropy = mix(("base seed", self.seed, self.rank, self.epoch_key), 4)
+        entropy = mix(("base seed", self.seed, self.rank, self.epoch.key), 4)
         return torch.Generator().manual_seed(int.from_bytes(entropy, "little"))
 
     def __call__(self, worker_id: int) -> None:
-        if (plan := self._workers_plan) is not None and (refusal := plan.refusal or plan.needs_epoch) is not None:
-            raise refusal
+        if (current := current_pass()) is not None and current.refusal is not None:
+            raise current.refusal
         if (info := get_worker_info()) is not None:
             # This is what torch has drawn already, unless the loader was rebuilt. The class is frozen.
             base_seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.base_generator())
@@ -103,7 +105,7 @@ class ReseedingBatches:
         seeder = self.seeder
         seeder.begin_pass(find_reader())
         seeder.is_ready = False
-        seeds = next(_pass_numbers), seeder.seed, seeder.rank, seeder.epoch_key
+        seeds = next(_pass_numbers), seeder.seed, seeder.rank, seeder.epoch.key
         for indices in self.batches:
             yield _SeededBatch(indices, seeds)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import random
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
@@ -81,38 +80,22 @@ def preserved_outside_workers() -> AbstractContextManager[None]:
     return preserved_globals() if get_worker_info() is None else _NOTHING_TO_PRESERVE
 
 
-class ThreadCheck:
-    """Raises if a piece would seed the global generators, which all threads share, from a background thread."""
-
-    def __init__(self, piece: str) -> None:
-        self._piece = piece
-        self.trust_this_thread()
-
-    def trust_this_thread(self) -> None:
-        """Some launchers run the whole training function in a thread other than the main one."""
-        self._trainer = threading.get_ident()
-
-    def __call__(self) -> None:
-        thread = threading.current_thread()
-        is_trainer = thread.ident == self._trainer and not thread.name.startswith("repro-loader-")
-        if is_trainer or thread is threading.main_thread():
-            return
-        raise RuntimeError(
-            f"{self._piece} would seed the global generators in the background thread "
-            f"{thread.name!r}, so it and the trainer would spoil each other's draws. Give the "
-            "loader num_workers of 1 or more and, in a RunOnceLoader, make it a stage and not the source"
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ThreadCheck, (self._piece,)
+def draws_nothing(step: Callable[[], T], *key: KeyPart) -> tuple[T, bool]:
+    """Run ``step`` under ``key``, and also tell whether it left the generators alone. They end up freshly seeded."""
+    seed_globals(*key)
+    untouched = _next_draws()
+    seed_globals(*key)
+    result, after = step(), _next_draws()
+    seed_globals(*key)
+    return result, after == untouched
 
 
-def next_draws() -> tuple[float, float, float]:
+def _next_draws() -> tuple[float, float, float]:
     """Draw once from each generator. Equal results show equal states for far less than ``GlobalStates`` costs."""
     return random.random(), float(np.random.random()), torch.rand((), dtype=torch.float64, device="cpu").item()
 
 
-def iterate_privately(start: Callable[[], Iterator[T]], check_thread: ThreadCheck, *key: KeyPart) -> Iterator[T]:
+def iterate_privately(start: Callable[[], Iterator[T]], check_thread: Callable[[], None], *key: KeyPart) -> Iterator[T]:
     """Iterate ``start()`` on one random stream of its own, which neither sees nor disturbs the caller's draws."""
     with preserved_globals():
         seed_globals(*key)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._arguments import epoch_number, integer, seconds
-from .._epochs.epoch import UNTOLD, Epoch, EpochCell
+from .._epochs.clock import Clock
+from .._epochs.epoch import UNTOLD
 from .._ranks import HasRank
-from .generators import GlobalStates, ThreadCheck, preserved_globals, seed_globals
+from .generators import GlobalStates, preserved_globals, seed_globals
 from .state_table import StateTable
 
 _POLL_SECONDS = 0.0005
@@ -31,26 +32,24 @@ class SlotGenerators(HasRank):
         self.seed = integer("seed", seed)
         self.rank = rank
         self.timeout = seconds("timeout", timeout)
-        self._current_epoch = EpochCell()
-        self._check_thread = ThreadCheck("SlotGenerators")
+        self._clock = Clock("SlotGenerators", self.seed)
         self._table = StateTable(self.num_slots)
 
     def set_epoch(self, epoch: int) -> None:
         """Start every slot afresh. Call it while no task is running."""
-        self._current_epoch.set(Epoch(epoch_number(epoch)))
-        self._check_thread.trust_this_thread()
+        self._clock.set(epoch_number(epoch))
         self._table.clear()
 
     @contextmanager
     def use(self, task: int) -> Iterator[None]:
         """Wait for the task's turn, and make its slot's stream the global generators for this block."""
         task = integer("task", task, 0)
-        self._check_thread()
+        self._clock.require_trainers_thread()
         turn, slot = divmod(task, self.num_slots)
         states = self._wait_for_turn(task, slot, turn)
         with preserved_globals():
             if states is None:
-                seed_globals("slot", self.seed, self.rank, (self._current_epoch.get() or UNTOLD).number, slot)
+                seed_globals("slot", self.seed, self.rank, (self._clock.own or UNTOLD).number, slot)
             else:
                 states.restore()
             try:

@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 from torch.utils.data import Sampler
 
 from .._arguments import Tail, epoch_number, integer, mismatch
-from .._epochs.clock import Leader
-from .._epochs.epoch import Epoch, EpochCell, Origin
-from .._epochs.passes import pieces_in
-from .._epochs.repeats import RepeatGuard
+from .._epochs import repeats
+from .._epochs.clock import Clock
+from .._epochs.epoch import Epoch, Origin
+from .._epochs.passes import LOST_COUNT, Leader, no_epoch, pieces_in
 from .._frameworks import find_reader, torch_loaders
 from .._frameworks.reader import Reader
 from .._random.permutation import Permutation
@@ -55,8 +55,7 @@ class ResumableSampler(Replica, Leader, Sampler[int], ABC):
         self.shuffle = shuffle
         self._seed = SharedSeed(0 if seed is None and not shuffle else seed)
         self._followers = [piece._clock for dataset in datasets for piece in pieces_in(dataset)]
-        self._progress, self._announced = Progress(), EpochCell()
-        self._guard = RepeatGuard(self._KIND, seed)
+        self._progress, self._clock = Progress(), Clock(self._KIND, seed or 0)
         # The iterator of the latest pass, if that is read ahead of the loop.
         self._reads_ahead: weakref.ref[Any] | None = None
         # The latest answer of len(), if a loaded position made it short.
@@ -122,7 +121,7 @@ class ResumableSampler(Replica, Leader, Sampler[int], ABC):
 
     def _blocks(self) -> Iterator[Iterator[int]]:
         current = self._begin_pass(find_reader())
-        self._announced.set(current.epoch)
+        self._clock.cell.set(current.epoch)
         share = self._share(current.start)
         key = "order", self.seed, current.epoch.key, share.offset
         yield from current.blocks(share, Permutation(share.size, *key) if self.shuffle else None, self._progress.go_on)
@@ -142,7 +141,6 @@ class ResumableSampler(Replica, Leader, Sampler[int], ABC):
             self._require_fresh_order(current, before, reader)
         for clock in self._followers if current.epoch.origin is Origin.NAMED else ():
             clock.require_own_epoch_to_move(current.epoch.number, reader)
-            clock.guard.watch(reader.iterator)
         # A loader that drops a short last batch may never ask for it.
         dropped = reader.indices.batch_size - 1 if getattr(reader.indices, "drop_last", False) else 0
         current.length = self._share(current.start).length - dropped
@@ -171,8 +169,8 @@ class ResumableSampler(Replica, Leader, Sampler[int], ABC):
             self._short_length = None
         elif self._short_length and not before.start and before.has_begun and not before.is_finished:
             raise RuntimeError(
-                f"the last epoch was left early, and len() was last asked when {self._short_length} samples remained of "
-                "the resumed one, so the loop seems to cut every epoch short. Ask len(loader) in every epoch"
+                f"the last epoch was left early, and len() was last asked when {self._short_length} samples remained "
+                "of the resumed one, so the loop seems to cut every epoch short. Ask len(loader) in every epoch"
             )
 
     def _require_fresh_order(self, current: Pass, before: Pass, reader: Reader) -> None:
@@ -188,8 +186,9 @@ class ResumableSampler(Replica, Leader, Sampler[int], ABC):
                 "repeat its order or fall out of step with the other ranks. Call its set_epoch before every epoch"
             )
         if not current.epoch.key and not before.has_begun and (shuffles or any(clock.draws for clock in followers)):
-            self._guard.doubt(reader)
-            self._guard.watch(reader.iterator)
+            if reader.has_lost_count:
+                raise no_epoch(self._clock, LOST_COUNT)
+            repeats.doubt(self._clock, reader)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Record the position after this rank has trained on ``consumed`` samples of the current iteration.

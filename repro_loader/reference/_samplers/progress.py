@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import itertools
 
-from .._epochs.clock import next_epoch
 from .._epochs.epoch import Epoch, Origin
+from .._epochs.passes import next_epoch
 from .._frameworks.reader import Reader
 from .passes import Pass
 
@@ -81,8 +81,8 @@ class Progress:
         loaded, saved = self.latest, self.latest.epoch.number
         if told is not None and told < saved:
             raise RuntimeError(
-                f"the loop is in epoch {told}, but load_state_dict was given a state from epoch {saved}, so epochs would "
-                f"be repeated. Resume the loop with set_epoch({saved}); under accelerate, call it on the prepared loader"
+                f"the loop is in epoch {told}, but load_state_dict was given a state from epoch {saved}, so epochs "
+                f"would be repeated. Resume the loop with set_epoch({saved}); under accelerate, on the prepared loader"
             )
         if told is None and reader.trains and (loaded.is_restored or loaded.start == end):
             told = max(reader.count or 0, saved)

@@ -9,9 +9,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from .._arguments import mismatch, require_callable, require_iterable
+from .._arguments import length, mismatch, require_callable, require_iterable
 from .._datasets.seeded import Seeded
-from .._random.generators import KeyPart, next_draws, preserved_outside_workers, seed_globals
+from .._epochs.epoch import Epoch
+from .._random.generators import KeyPart, draws_nothing, preserved_outside_workers, seed_globals
 from .._ranks import HasRank
 from .whole_stream import actual_worker
 from .wrapper import StreamWrapper
@@ -60,37 +61,37 @@ class SeededStream(Seeded, StreamWrapper, HasRank, IterableDataset[Any]):
         # A ShardedStream around this one needs all its readers to see the same order.
         self._must_not_draw = False
 
-    def _items(self, epoch: int) -> Iterator[Any]:
-        self._check_thread()
+    def __len__(self) -> int:
+        return length("stream", self.stream)
+
+    def _items(self, epoch: Epoch) -> Iterator[Any]:
+        self._clock.require_trainers_thread()
         info = actual_worker()
         reader = (self.rank, 0 if info is None else info.id) if self.sharded else ()
         with preserved_outside_workers():
-            items = self._read(lambda: iter(self._open()), "stream start", self.seed, epoch, reader)
+            items = self._read(lambda: iter(self._open()), "stream start", self.seed, epoch.key, reader)
         for position in itertools.count():
-            self._check_thread()
+            self._clock.require_trainers_thread()
             with preserved_outside_workers():
-                item = self._read(lambda: next(items, _END), "stream item", self.seed, epoch, reader, position)
+                item = self._read(lambda: next(items, _END), "stream item", self.seed, epoch.key, reader, position)
                 if item is _END:
                     return
                 if self.key is not None:
-                    seed_globals("keyed item", self.seed, epoch, _plain_key(self.key(item)))
+                    seed_globals("keyed item", self.seed, epoch.key, _plain_key(self.key(item)))
                 if self.transform is not None:
                     item = self.transform(item)
             yield item
 
     def _read(self, step: Callable[[], Any], *key: KeyPart) -> Any:
-        seed_globals(*key)
         if not self._must_not_draw:
+            seed_globals(*key)
             return step()
-        untouched = next_draws()
-        seed_globals(*key)
-        result = step()
-        if next_draws() != untouched:
+        result, is_pure = draws_nothing(step, *key)
+        if not is_pure:
             raise ValueError(
                 "a ShardedStream splits a SeededStream that draws differently for each reader, so their orders may "
                 "differ and items would be lost. Pass sharded=False to the SeededStream"
             )
-        seed_globals(*key)
         return result
 
 

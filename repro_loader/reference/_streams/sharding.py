@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch.utils.data import IterableDataset
 
 from .._arguments import TAILS, Tail, integer, length, length_if_any, require_choice, require_iterable
+from .._epochs.epoch import Epoch
 from .._frameworks.reader import Reader
 from .._parts import parts_of
 from .._ranks import Replica, known_place, worker_and_count
@@ -102,7 +103,7 @@ class ShardedStream(StreamWrapper, Replica, IterableDataset[T]):
         """Count this rank's items, if the wrapped stream has a length."""
         return share_of(length("stream", self.stream), self.num_replicas, self.rank, self.tail)
 
-    def _items(self, epoch: int) -> Iterator[T]:
+    def _items(self, epoch: Epoch) -> Iterator[T]:
         worker, workers = worker_and_count()
         for part in parts_of(self.stream):
             if isinstance(part, SeededStream) and part.sharded:

@@ -8,8 +8,8 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from .._datasets.wrapper import Wrapper
-from .._epochs.epoch import Origin
-from .._epochs.passes import Plan
+from .._epochs.epoch import Epoch
+from .._epochs.passes import Pass, current_pass
 from .._frameworks import find_reader, torch_loaders
 from .._frameworks.reader import Reader
 from .position import ResumableItems
@@ -20,13 +20,15 @@ _CURE = "pass an object whose __iter__ starts afresh"
 class StreamWrapper(Wrapper):
     _was_opened = False
 
-    def _items(self, epoch: int) -> Iterator[Any]:
+    def _items(self, epoch: Epoch) -> Iterator[Any]:
         raise NotImplementedError
 
     def _open(self) -> Iterable[Any]:
+        """An iterator in the place of a stream would give an empty second epoch without a word."""
         stream: Iterable[Any] = getattr(self, self._WRAPS)
-        if self._was_opened:
-            require_second_pass(self._WRAPS, stream)
+        if self._was_opened and _is_single_use(stream):
+            kind = type(stream).__name__
+            raise RuntimeError(f"{self._WRAPS} is an iterator ({kind}) that an earlier pass has used; {_CURE}")
         self._was_opened = True
         return stream
 
@@ -40,29 +42,15 @@ class StreamWrapper(Wrapper):
             )
 
     def __iter__(self) -> Iterator[Any]:
-        if (plan := self._plan()) is None:
+        if (current := current_pass()) is None:
             return self._items_without_a_loader()
-        items = self._items_in_a_loader(plan)
-        return ResumableItems(items, self, plan) if plan.saves_position and plan.refusal is None else items
+        items = current.read_stream(self._clock, lambda epoch: self._items(self._forward(epoch)))
+        return ResumableItems(items, self, current) if current.saves_position_of is self._clock else items
 
     def _items_without_a_loader(self) -> Iterator[Any]:
+        # The reader stands for the pass, so it must live as long.
         reader = find_reader(self)
-        self._check_pass(reader)
-        epoch = self._forward(self._clock.choose(reader))
-        self._clock.guard.watch(reader)
-        yield from self._items(epoch.key)
-
-    def _items_in_a_loader(self, plan: Plan) -> Iterator[Any]:
-        """A dataset around this one may read it several times in one pass, and each time it draws afresh."""
-        epoch = self._epoch_to_read()
-        yield from self._items(epoch.key_of_part(0 if epoch.origin is Origin.SET else plan.rounds))
-        plan.rounds, plan.is_being_read = plan.rounds + 1, False
-
-
-def require_second_pass(name: str, source: object) -> None:
-    """An iterator in the place of a stream would give an empty epoch without a word."""
-    if _is_single_use(source):
-        raise RuntimeError(f"{name} is an iterator ({type(source).__name__}) that an earlier pass has used; {_CURE}")
+        yield from self._items(self._forward(Pass(reader).epoch_of(self._clock)))
 
 
 def _is_single_use(source: object) -> bool:
