@@ -8,16 +8,14 @@ from ._datasets.mixture import Mixture
 from ._datasets.packed_tokens import PackedTokens
 from ._datasets.seeded import SeededDataset
 from ._loaders.fixed_workers import FixedWorkerLoader
-from ._loaders.policies import DispatchPolicy, broadcast, round_robin
 from ._loaders.prefetcher import Prefetcher
-from ._loaders.run_once import RunOnceLoader
+from ._loaders.run_once import DispatchPolicy, RunOnceLoader, broadcast, round_robin
 from ._loaders.worker_seeds import seed_worker
 from ._lock import SharedLock
 from ._packed_list import PackedList
 from ._random.slots import SlotGenerators
 from ._ranks import sync_random_seed
-from ._samplers.distributed import DistributedSampler
-from ._samplers.elastic import ElasticSampler
+from ._samplers.distributed import DistributedSampler, ElasticSampler
 from ._samplers.mixed import MixedBatchDistributedSampler
 from ._streams.seeded import SeededStream
 from ._streams.sharding import ShardedStream, shard, shard_chunks

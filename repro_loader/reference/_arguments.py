@@ -39,6 +39,12 @@ def epoch_number(epoch: int) -> int:
     return integer("epoch", epoch, 0, INT64_MAX)
 
 
+def boolean(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(mismatch(name, value, "True or False"))
+    return value
+
+
 def seconds(name: str, value: Any) -> float:
     """Return a time-out, with ``None`` turned into infinity."""
     if value is None:

@@ -82,39 +82,42 @@ class Replica:
     """A piece that takes one rank's share of the data."""
 
     def _take_place(self, num_replicas: int | None, rank: int | None) -> None:
-        self._given = (
-            None if num_replicas is None else integer("num_replicas", num_replicas, 1),
-            None if rank is None else integer("rank", rank, 0),
-        )
+        self._given_replicas = None if num_replicas is None else integer("num_replicas", num_replicas, 1)
+        self._given_rank = None if rank is None else integer("rank", rank, 0)
         self._place: Place | None = None
         if num_replicas is not None or known_place() is not None:
-            self._find_place()
+            self._place = self._find_place()
 
     def _find_place(self) -> Place:
         if self._place is not None:
             return self._place
-        given_replicas, rank = self._given
-        replicas = given_replicas or current_place().world_size
+        replicas, rank = self._given_replicas or current_place().world_size, self._given_rank
         if rank is None and replicas > 1 and known_place() is None:
             raise ValueError(f"rank must be given with num_replicas={replicas}: there is no process group to ask")
-        rank = 0 if rank is None and replicas == 1 else resolve_rank(rank)
-        place = Place(integer("rank", rank, 0, replicas - 1), replicas)
-        if given_replicas or known_place() is not None:
-            self._place = place
+        place = Place(integer("rank", resolve_rank(rank) if replicas > 1 else rank or 0, 0, replicas - 1), replicas)
+        self._place = None if known_place() is None else place
         return place
 
     @property
     def reads_all_by_default(self) -> bool:
         """Tell whether it takes all the data, and no ``rank`` says that this is meant."""
-        return self.num_replicas == 1 and self._given[1] is None
+        return self.num_replicas == 1 and self._given_rank is None
 
     @property
     def num_replicas(self) -> int:
         return self._find_place().world_size
 
+    @num_replicas.setter
+    def num_replicas(self, num_replicas: int) -> None:
+        self._take_place(num_replicas, self.rank)
+
     @property
     def rank(self) -> int:
         return self._find_place().rank
+
+    @rank.setter
+    def rank(self, rank: int) -> None:
+        self._take_place(self.num_replicas, rank)
 
 
 def worker_and_count() -> tuple[int, int]:

@@ -12,7 +12,7 @@ from reference_helpers import FORK, PATIENCE, add_noise, in_process_group, sampl
 from torch.utils.data import DataLoader
 
 from repro_loader import reference as ref
-from repro_loader.reference._loaders import threads as _threads
+from repro_loader.reference._loaders import dispatcher
 
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*(set_vital|will create|single process)")
@@ -247,11 +247,11 @@ class BlocksOnce:
 
 @pytest.mark.parametrize("wrap", [partial(ref.Prefetcher, device="cpu"), partial(ref.RunOnceLoader, batch_size=None)])
 def test_a_new_pass_waits_for_a_read_that_an_abandoned_one_began(wrap, monkeypatch):
-    monkeypatch.setattr(_threads, "_JOIN_SECONDS", 0)
-    monkeypatch.setattr(_threads, "_SECONDS_TO_WARN", 0)
+    monkeypatch.setattr(dispatcher, "_JOIN_SECONDS", 0)
+    monkeypatch.setattr(dispatcher, "_SECONDS_TO_WARN", 0)
     dataset = BlocksOnce()
     # The read ends only once the new pass has said that it is waiting for it.
-    monkeypatch.setattr(_threads, "warnings", SimpleNamespace(warn=lambda *_, **__: dataset.released.set()))
+    monkeypatch.setattr(dispatcher, "warnings", SimpleNamespace(warn=lambda *_, **__: dataset.released.set()))
     options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": FORK}
     loader = wrap(DataLoader(dataset, collate_fn=list, **options))
     loader.set_epoch(0)

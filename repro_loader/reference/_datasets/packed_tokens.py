@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from .._arguments import integer, mismatch, require_choice
+from .._arguments import boolean, integer, require_choice
 from .._random.generators import mix
 from .._random.permutation import Permutation
 from .documents import FlatDocuments, Integers, ListedDocuments, SharedArray
@@ -72,9 +72,8 @@ class PackedTokens(MapWrapper[dict[str, torch.Tensor]]):
         self.row_length = integer("row_length", row_length, 1)
         self._advance = self.row_length - integer("overlap", overlap, 0, self.row_length - 1)
         require_choice("tail", tail, ("pad", "drop"))
-        if not isinstance(shuffle, bool):
-            raise TypeError(mismatch("shuffle", shuffle, "True or False"))
-        self.pad_token, self.shuffle, self.seed = integer("pad_token", pad_token), shuffle, integer("seed", seed)
+        self.shuffle = boolean("shuffle", shuffle)
+        self.pad_token, self.seed = integer("pad_token", pad_token), integer("seed", seed)
         self._documents = ListedDocuments(documents) if offsets is None else FlatDocuments(documents, offsets)
         lengths = self._documents.lengths()
         integer("len(documents)", len(lengths), 0, _MOST_DOCUMENTS)
@@ -124,7 +123,7 @@ class PackedTokens(MapWrapper[dict[str, torch.Tensor]]):
         return latest[1]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_walk": None}
+        return {**vars(self), "_walk": None}
 
 
 def _shuffled(count: int, seed: int) -> Integers:

@@ -29,8 +29,6 @@ from . import repeats
 from .clock import Clock
 from .epoch import UNTOLD, Epoch, Origin
 
-LOST_COUNT = "is read through a skip_first_batches that loses the epoch"
-
 
 class Piece:
     """Something that a loader reads and that needs the epoch of the pass."""
@@ -85,9 +83,9 @@ class Pass:
         self.epoch: Epoch | None = None
         self._leaders_cell = None if leader is None else leader._clock.cell
         self._is_recount = False
-        # Why a piece must have an epoch of its own.
-        self.lacks_epoch = LOST_COUNT if reader.has_lost_count and leader is None else None
         self._can_be_saved = reader.can_be_saved and not reader.has_framework
+        # accelerate asks for the first batch at once, and on some ranks never gets one.
+        self._may_be_told_late = not reader.edits_state
         self._is_persistent = getattr(reader.loader, "persistent_workers", False)
         # The outermost piece, if that is to give its iterator a state.
         saves = reader.can_be_saved and not reader.edits_state and not torch_loaders.lacks_stream_state(reader.restored)
@@ -129,18 +127,16 @@ class Pass:
         return epoch
 
     def epoch_of(self, clock: Clock) -> Epoch:
-        if self.refusal is not None:
+        # A piece may also have been built during the pass, or be hidden in a closure.
+        is_in_sight = clock in self._clocks
+        if self.refusal is not None and (is_in_sight or (clock.draws and clock.cell.get() is None)):
             # A copy is raised, or the pass would hold the traceback and with it the loader.
             raise type(self.refusal)(*self.refusal.args)
         epoch = self.epoch = self._loaders_epoch()
-        # A piece may also have been built during the pass, or be hidden in a closure.
-        is_in_sight = clock in self._clocks
         told = self._told.setdefault(clock, clock.cell.get()) if is_in_sight else clock.cell.get()
         is_counted = epoch.origin is Origin.COUNTED and self._leaders_cell is None
         if told is not None and (told.origin is Origin.SET or is_counted or not is_in_sight):
             return told
-        if self.lacks_epoch and clock.draws:
-            raise no_epoch(clock, self.lacks_epoch)
         if self._is_recount:
             clock.require_countable(can_be_saved=self._can_be_saved)
         return epoch
@@ -177,12 +173,6 @@ def _require_a_batch_for_each_worker(reader: Reader) -> None:
         )
 
 
-def no_epoch(clock: Clock, cause: str) -> RuntimeError:
-    return RuntimeError(
-        f"{clock.name} {cause}, so it would repeat the first one. Call its set_epoch before every epoch"
-    )
-
-
 # By the id of each outermost dataset that has been read, a reference to it and the epoch of its latest pass.
 _latest: dict[int, tuple[object, Epoch]] = {}
 _passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
@@ -193,7 +183,7 @@ def current_pass() -> Pass | None:
     if get_worker_info() is not None:
         if (current := _workers_pass.inherited) is None:
             current = _workers_pass.inherited = Pass(Reader())
-            current.lacks_epoch = "was imported in a worker, where no epoch reaches it"
+            current.refusal = RuntimeError("no epoch reaches a worker that alone imports the pieces. Call set_epoch")
         if current._is_persistent:
             current._follow_fetcher()
         return current
@@ -217,7 +207,8 @@ def take_epoch(clock: Clock, number: int) -> None:
         _workers_pass.inherited._told.pop(clock, None)
     for iterator, current in list(_passes.items()) if clock.draws and get_worker_info() is None else ():
         begun = (clock.own or current._loaders_epoch()).number
-        if begun != number and clock in current._clocks and torch_loaders.awaits_first_batch(iterator):
+        is_reading = clock in current._clocks and current._may_be_told_late
+        if begun != number and is_reading and torch_loaders.awaits_first_batch(iterator):
             raise RuntimeError(
                 f"set_epoch({number}) comes too late: workers are already reading {clock.name} in epoch {begun}. "
                 "Call it before iter(loader) (in Lightning, first in train_dataloader)"

@@ -40,6 +40,8 @@ _trained_on: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictio
 
 
 def doubt(clock: Any, reader: Reader, *, is_repeat: bool = False) -> None:
+    if reader.has_lost_count:
+        raise _repeat(clock.name, "skip_first_batches loses the epoch in this version of accelerate")
     iterator = weakref.ref(reader if reader.iterator is None else reader.iterator)
     identity = clock.name, clock.seed, length_if_any(reader.dataset)
     batches = length_if_any(reader.indices) or float("inf")
@@ -64,11 +66,12 @@ def _before_step(optimizer: Any, args: object, kwargs: object) -> None:
     doubts.clear()
     for each in current:
         if cause := _cause_of_repeat(each, optimizer):
-            raise RuntimeError(
-                f"{each.identity[0]} would repeat the order and draws of the first epoch: {cause}. "
-                "Call its set_epoch before every epoch"
-            )
+            raise _repeat(each.identity[0], cause)
     _trained_on.setdefault(optimizer, set()).update(each.identity for each in current)
+
+
+def _repeat(name: str, cause: str) -> RuntimeError:
+    return RuntimeError(f"{name} would repeat its first epoch: {cause}. Call its set_epoch before every epoch")
 
 
 def _cause_of_repeat(doubt: Doubt, optimizer: Any) -> str | None:

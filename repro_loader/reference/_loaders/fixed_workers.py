@@ -16,7 +16,7 @@ from .._epochs.passes import Leader, set_epoch_in
 from .._frameworks import accelerate, find_reader
 from .._parts import forward_epoch
 from .._random.generators import iterate_privately
-from .._samplers.distributed import Dealer
+from .._samplers.base import Dealer
 from .worker_seeds import ReseedingBatches, WorkerSeeder
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ class FixedWorkerLoader(DataLoader[T]):
         is_stream = isinstance(dataset, IterableDataset)
         if shuffle and not is_stream and options.get("sampler") is None and options.get("batch_sampler") is None:
             # RandomSampler's order depends on how often it was iterated before.
-            options["sampler"], shuffle = Dealer(dataset, 1, seed=self.seed), None  # type: ignore[arg-type]
+            options["sampler"], shuffle = Dealer(dataset, 1, seed=self.seed), None
         super().__init__(dataset, batch_size, shuffle, generator=torch.Generator(), **options)
         self.worker_init_fn = self._seeder = WorkerSeeder(self.seed, rank, self.worker_init_fn)
         if self.persistent_workers and (is_stream or self.batch_sampler is None):

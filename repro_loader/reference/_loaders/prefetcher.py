@@ -9,13 +9,13 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from .._arguments import epoch_number, integer, length, mismatch, require_iterable
+from .._arguments import epoch_number, integer, length, require_iterable
 from .._epochs.passes import Leader, set_epoch_in
 from .._frameworks import accelerate
 from .._parts import has_state, lend_state, parts_of
 from .._splits import require_split_loader
 from .dispatcher import Dispatcher
-from .transfer import Transfer, current_device
+from .transfer import Transfer, resolve_device
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Prefetcher(Generic[T]):
         require_iterable("loader", loader)
         self.loader = loader
         self.depth = integer("depth", depth, 1)
-        self.device = _resolve_device(device)
+        self.device = resolve_device(device)
         self.to_device = to_device
         self._transfer = Transfer(self.device, to_device)
         self._reading = _Reading(loader)
@@ -72,9 +72,6 @@ class Prefetcher(Generic[T]):
         if name.startswith("_") or name == "loader":
             raise AttributeError(name)
         return getattr(self.loader, name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_transfer": Transfer(self.device, self.to_device)}
 
     def __iter__(self) -> Iterator[T]:
         self._reading.stop()
@@ -151,18 +148,3 @@ class _Reading:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "threads": None}
-
-
-def _resolve_device(device: torch.device | str | int | None) -> torch.device:
-    try:
-        chosen = None if device is None else torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(mismatch("device", device, "an available device")) from error
-    if chosen is not None and chosen.type == "cpu":
-        return chosen
-    current = current_device()
-    if chosen is None:
-        return current or torch.device("cpu")
-    if current is None or chosen.type != current.type:
-        raise ValueError(mismatch("device", device, "an available device"))
-    return current if chosen.index is None else chosen

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Protocol
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -24,14 +24,28 @@ from .._streams.sharding import ShardedStream, shard, shard_chunks
 from .._streams.wrapper import StreamWrapper
 from .dispatcher import Dispatcher
 from .fixed_workers import FixedWorkerLoader
-from .policies import DispatchPolicy, broadcast, round_robin
 from .shared_item import SharedItem, receive_item
 
 Stage = Callable[[Iterable[Any]], Iterable[Any]]
 
 # How soon a serving thread notices that its pass was abandoned.
 _POLL_SECONDS = 0.05
-_ITEM, _END, _FAILED = b"item", b"end", b"failed"
+
+
+class DispatchPolicy(Protocol):
+    """Names the workers that get ``item``, the one at ``position`` in this epoch. It runs in the main process."""
+
+    def __call__(self, position: int, item: Any, num_workers: int, /) -> Iterable[int]: ...
+
+
+def broadcast(position: int, item: Any, num_workers: int, /) -> Iterable[int]:
+    """Give every item to every worker."""
+    return range(num_workers)
+
+
+def round_robin(position: int, item: Any, num_workers: int, /) -> Iterable[int]:
+    """Give item i to worker i mod n alone."""
+    return (position % num_workers,)
 
 
 class RunOnceLoader(StreamWrapper):
@@ -173,10 +187,9 @@ def _serve(dispatcher: Dispatcher, worker: int, connection: Connection) -> None:
                 connection.recv_bytes()
                 if (item := dispatcher.wait_for_item(worker)) is None:
                     break
-                connection.send_bytes(_ITEM)
                 item.send(connection)
                 del item
-            connection.send_bytes(_END if dispatcher.error is None else _FAILED)
+            connection.send(None if dispatcher.error is None else _SourceFailed())
     finally:
         dispatcher.retire(worker)
 
@@ -186,12 +199,11 @@ def _request_items(connection: Connection) -> Iterator[Any]:
         # The main process may have said its last word and hung up already.
         with suppress(ConnectionError):
             connection.send_bytes(b"next")
-        reply = connection.recv_bytes()
-        if reply == _END:
+        if (reply := connection.recv()) is None:
             return
-        if reply == _FAILED:
-            raise _SourceFailed
-        yield receive_item(connection)
+        if isinstance(reply, _SourceFailed):
+            raise reply
+        yield receive_item(connection, *reply)
 
 
 class _WorkerPipeline(IterableDataset[Any]):

@@ -23,8 +23,6 @@ _ALIGNMENT = 64
 # A quarter of the usual limit on descriptors. Items beyond it, which only a long backlog has, are copied.
 _MOST_FILES = 256
 
-Span = tuple[int, int]
-
 
 class SharedItem:
     """A snapshot of an item: a small pickle, and a nameless file that holds the bulk data.
@@ -38,29 +36,22 @@ class SharedItem:
         stream = io.BytesIO()
         _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(item)
         self._pickle = stream.getvalue()
-        self._spans: list[Span] = []
-        self._inline = b""
         self._descriptor: int | None = None
+        # Each buffer is a copy, or else its place in the file.
+        self._buffers: list[bytearray | slice] = []
         if sum(buffer.raw().nbytes for buffer in buffers) < _SMALLEST_MAPPED or len(_with_files) >= _MOST_FILES:
-            inline = io.BytesIO()
-            self._write(buffers, inline)
-            self._inline = inline.getvalue()
-        else:
-            self._descriptor = _nameless_file()
-            _with_files.add(self)
-            weakref.finalize(self, os.close, self._descriptor)
-            with open(self._descriptor, "wb", closefd=False) as file:
-                self._write(buffers, file)
-
-    def _write(self, buffers: list[pickle.PickleBuffer], file: io.BufferedIOBase) -> None:
-        for buffer in buffers:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            begin = file.tell()
-            file.write(buffer.raw())
-            self._spans.append((begin, file.tell()))
+            self._buffers += (bytearray(buffer.raw()) for buffer in buffers)
+            return
+        self._descriptor = _nameless_file()
+        _with_files.add(self)
+        weakref.finalize(self, os.close, self._descriptor)
+        with open(self._descriptor, "wb", closefd=False) as file:
+            for buffer in buffers:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                self._buffers.append(slice(file.tell(), file.tell() + file.write(buffer.raw())))
 
     def send(self, connection: Connection) -> None:
-        connection.send((self._pickle, self._spans, self._inline, self._descriptor is not None))
+        connection.send((self._pickle, self._buffers))
         if self._descriptor is not None:
             reduction.send_handle(connection, self._descriptor, 0)
 
@@ -68,18 +59,15 @@ class SharedItem:
 _with_files: weakref.WeakSet[SharedItem] = weakref.WeakSet()
 
 
-def receive_item(connection: Connection) -> Any:
-    """Return the item that was sent at the other end."""
-    pickled, spans, inline, has_file = connection.recv()
-    view = _map_privately(reduction.recv_handle(connection)) if has_file else memoryview(bytearray(inline))
-    return pickle.loads(pickled, buffers=[view[begin:end] for begin, end in spans])
-
-
-def _map_privately(descriptor: int) -> memoryview:
-    # Python's mmap keeps a descriptor for as long as the item lives, which a shuffle buffer cannot afford.
-    with open(descriptor, "rb"):
-        size = os.fstat(descriptor).st_size
-        return torch.from_file(f"/dev/fd/{descriptor}", False, size, dtype=torch.uint8, device="cpu").numpy().data
+def receive_item(connection: Connection, pickled: bytes, buffers: list[Any]) -> Any:
+    """Return the item whose message has just come through ``connection``."""
+    if buffers and isinstance(buffers[0], slice):
+        # Python's mmap keeps a descriptor for as long as the item lives, which a shuffle buffer cannot afford.
+        with open(reduction.recv_handle(connection), "rb") as file:
+            path, size = f"/dev/fd/{file.fileno()}", os.fstat(file.fileno()).st_size
+            mapped = torch.from_file(path, False, size, dtype=torch.uint8, device="cpu").numpy().data
+        buffers = [mapped[place] for place in buffers]
+    return pickle.loads(pickled, buffers=buffers)
 
 
 def _nameless_file() -> int:

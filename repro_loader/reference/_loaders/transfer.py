@@ -9,8 +9,23 @@ from typing import Any
 
 import torch
 
+from .._arguments import mismatch
 
-def current_device() -> torch.device | None:
+
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
+    try:
+        chosen = None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(mismatch("device", device, "an available device")) from error
+    if chosen is not None and chosen.type == "cpu":
+        return chosen
+    current = _current_device() or torch.device("cpu")
+    if chosen is not None and chosen.type != current.type:
+        raise ValueError(mismatch("device", device, "an available device"))
+    return current if chosen is None or chosen.index is None else chosen
+
+
+def _current_device() -> torch.device | None:
     """Return the accelerator that this thread has selected, if there is any."""
     if not hasattr(torch, "accelerator"):  # It came with torch 2.6.
         return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
@@ -49,6 +64,9 @@ class Transfer:
         self._device = device
         self._to_device = to_device
         self._stream: torch.cuda.Stream | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Transfer, (self._device, self._to_device)
 
     def enter_thread(self) -> None:
         if self._device.type in ("cpu", "mps"):

@@ -1,20 +1,19 @@
-"""What the samplers share: one seed, epochs, block-wise iteration and checkpoints."""
+"""What the samplers share: each deals the order of a dataset out to a group of ranks, and can resume it."""
 
 from __future__ import annotations
 
 import itertools
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch.utils.data import Sampler
 
-from .._arguments import Tail, epoch_number, integer, mismatch
+from .._arguments import TAILS, Tail, boolean, epoch_number, integer, length, mismatch, require_choice
 from .._epochs import repeats
 from .._epochs.clock import Clock
 from .._epochs.epoch import Epoch, Origin
-from .._epochs.passes import LOST_COUNT, Leader, no_epoch, pieces_in
+from .._epochs.passes import Leader, pieces_in
 from .._frameworks import find_reader, torch_loaders
 from .._frameworks.reader import Reader
 from .._random.permutation import Permutation
@@ -42,27 +41,48 @@ def require_a_full_round(size: int, num_replicas: int, tail: Tail) -> None:
         raise ValueError(f"tail='drop' would drop all {size} samples with num_replicas={num_replicas}; use tail='pad'")
 
 
-class ResumableSampler(Replica, Leader, Sampler[int], ABC):
+class Dealer(Replica, Leader, Sampler[int]):
+    """A ``DistributedSampler`` that does not derive from torch's, so that Lightning splits it as any other."""
+
     # Stored in states, so it must outlive any renaming or subclassing.
-    _KIND: ClassVar[str]
+    _KIND = "DistributedSampler"
 
     def __init__(
-        self, datasets: Iterable[object], num_replicas: int | None, rank: int | None, shuffle: bool, seed: int | None
+        self,
+        dataset: Any,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int | None = 0,
+        *,
+        tail: Tail = "pad",
     ) -> None:
+        members = self._members(dataset)
+        self._sizes = [length(name, member) for name, member in members.items()]
+        self._followers = [piece._clock for member in members.values() for piece in pieces_in(member)]
+        require_choice("tail", tail, TAILS)
+        self.tail, self.shuffle = tail, boolean("shuffle", shuffle)
         self._take_place(num_replicas, rank)
-        if not isinstance(shuffle, bool):
-            raise TypeError(mismatch("shuffle", shuffle, "True or False"))
-        self.shuffle = shuffle
         self._seed = SharedSeed(0 if seed is None and not shuffle else seed)
-        self._followers = [piece._clock for dataset in datasets for piece in pieces_in(dataset)]
         self._progress, self._clock = Progress(), Clock(self._KIND, seed or 0)
         # The iterator of the latest pass, if that is read ahead of the loop.
         self._reads_ahead: weakref.ref[Any] | None = None
         # The latest answer of len(), if a loaded position made it short.
         self._short_length: int | None = None
+        if self._place is not None:
+            self._settle()
+
+    def _members(self, dataset: Any) -> dict[str, Any]:
+        """Return the datasets that get a group of ranks each, by the names that an error gives them."""
+        return {"dataset": dataset}
+
+    @property
+    def group_sizes(self) -> tuple[int, ...]:
+        return (self.num_replicas,)
 
     def _settle(self) -> None:
         """Do what needs the rank count. A constructor calls this if the count is known, and else the first use."""
+        self._last_position()
         if self.shuffle:
             self._seed.offer(f"{self._KIND} {sorted(self._settings().items())}", self.num_replicas)
 
@@ -83,19 +103,25 @@ class ResumableSampler(Replica, Leader, Sampler[int], ABC):
     def epoch(self, epoch: int) -> None:
         self.set_epoch(epoch)
 
-    @abstractmethod
     def _share(self, start: int) -> Share:
-        """Return what this rank has to yield from the position ``start`` on."""
-
-    @abstractmethod
-    def _settings(self) -> dict[str, Any]:
-        """Return what must be the same for a saved position to mean the same."""
+        """Return what this rank has to yield from the position ``start`` on. A position counts rounds."""
+        group, place, groups = 0, self.rank, self.group_sizes
+        while place >= groups[group]:
+            group, place = group + 1, place - groups[group]
+        size, ranks = self._sizes[group], groups[group]
+        rounds = min(self._last_position(), share_of(size, ranks, place, self.tail))
+        return Share(size, start * ranks + place, ranks, max(rounds - start, 0), offset=sum(self._sizes[:group]))
 
     def _position_after(self, start: int, consumed: int) -> int:
         return start + consumed
 
-    @abstractmethod
-    def _last_position(self) -> int: ...
+    def _last_position(self) -> int:
+        require_a_full_round(self._sizes[0], self.num_replicas, self.tail)
+        return share_of(self._sizes[0], self.num_replicas, 0, self.tail)
+
+    def _settings(self) -> dict[str, Any]:
+        """Return what must be the same for a saved position to mean the same."""
+        return {"size": self._sizes[0], "num_replicas": self.num_replicas, "tail": self.tail}
 
     def set_epoch(self, epoch: int) -> None:
         """Select the epoch, also for the reference pieces in the dataset. A position loaded for it is kept."""
@@ -186,8 +212,6 @@ class ResumableSampler(Replica, Leader, Sampler[int], ABC):
                 "repeat its order or fall out of step with the other ranks. Call its set_epoch before every epoch"
             )
         if not current.epoch.key and not before.has_begun and (shuffles or any(clock.draws for clock in followers)):
-            if reader.has_lost_count:
-                raise no_epoch(self._clock, LOST_COUNT)
             repeats.doubt(self._clock, reader)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:

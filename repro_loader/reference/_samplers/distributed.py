@@ -1,53 +1,15 @@
-"""The sampler for a fixed number of ranks."""
+"""The samplers that deal one dataset out to all ranks."""
 
 from __future__ import annotations
 
-from collections.abc import Sized
+import numbers
 from typing import Any
 
 import torch
 
-from .._arguments import TAILS, Tail, length, require_choice
-from .base import ResumableSampler, require_a_full_round, share_of
+from .._arguments import INT64_MAX, integer
+from .base import Dealer, require_a_full_round, share_of
 from .passes import Share
-
-
-class Dealer(ResumableSampler):
-    """A ``DistributedSampler`` that does not derive from torch's, so that Lightning splits it as any other."""
-
-    _KIND = "DistributedSampler"
-
-    def __init__(
-        self,
-        dataset: Sized,
-        num_replicas: int | None = None,
-        rank: int | None = None,
-        shuffle: bool = True,
-        seed: int | None = 0,
-        *,
-        tail: Tail = "pad",
-    ) -> None:
-        self._size = length("dataset", dataset)
-        require_choice("tail", tail, TAILS)
-        self.tail = tail
-        super().__init__([dataset], num_replicas, rank, shuffle, seed)
-        if self._place is not None:
-            self._settle()
-
-    def _settle(self) -> None:
-        require_a_full_round(self._size, self.num_replicas, self.tail)
-        super()._settle()
-
-    def _share(self, start: int) -> Share:
-        total = share_of(self._size, self.num_replicas, self.rank, self.tail)
-        first = start * self.num_replicas + self.rank
-        return Share(self._size, first, self.num_replicas, max(total - start, 0))
-
-    def _settings(self) -> dict[str, Any]:
-        return {"size": self._size, "num_replicas": self.num_replicas, "tail": self.tail}
-
-    def _last_position(self) -> int:
-        return share_of(self._size, self.num_replicas, 0, self.tail)
 
 
 class DistributedSampler(Dealer, torch.utils.data.DistributedSampler[int]):
@@ -61,3 +23,33 @@ class DistributedSampler(Dealer, torch.utils.data.DistributedSampler[int]):
     ``exact`` is for evaluation: its uneven ranks would hang a collective in each step. A shuffling sampler that
     spans the process group takes rank 0's seed, so that rank must construct it too.
     """
+
+
+class ElasticSampler(Dealer, torch.utils.data.DistributedSampler[int]):
+    """Deal one order out to any number of ranks, and resume it in mid-epoch on any other number.
+
+    The state is a position in the global order, so it assumes that all ranks have consumed equally many samples,
+    as they have after a synchronous step. Save it on rank 0 and load it on every rank. What remains is dealt out
+    afresh, and ``tail`` applies to its last round as in ``DistributedSampler``. ``dataset`` may be a sample count.
+    Memory and the time to resume do not depend on that count.
+    """
+
+    _KIND = "ElasticSampler"
+
+    def _members(self, dataset: Any) -> dict[str, Any]:
+        is_count = isinstance(dataset, numbers.Number)
+        return {"dataset": range(integer("dataset", dataset, 0, INT64_MAX)) if is_count else dataset}
+
+    def _share(self, start: int) -> Share:
+        remaining = share_of(self._sizes[0] - start, self.num_replicas, self.rank, self.tail)
+        return Share(self._sizes[0], start + self.rank, self.num_replicas, remaining)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"size": self._sizes[0]}
+
+    def _position_after(self, start: int, consumed: int) -> int:
+        return min(start + consumed * self.num_replicas, self._sizes[0])
+
+    def _last_position(self) -> int:
+        require_a_full_round(self._sizes[0], self.num_replicas, self.tail)
+        return self._sizes[0]

@@ -10,12 +10,11 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import ConcatDataset
 
-from .._arguments import length, mismatch, require_choice, require_iterable
-from .base import ResumableSampler, share_of
-from .passes import Share
+from .._arguments import mismatch, require_choice, require_iterable
+from .base import Dealer, share_of
 
 
-class MixedBatchDistributedSampler(ResumableSampler, torch.utils.data.DistributedSampler[int]):
+class MixedBatchDistributedSampler(Dealer, torch.utils.data.DistributedSampler[int]):
     """Split the ranks among ``datasets`` by ``sample_ratio``, so that every global batch mixes them in that ratio.
 
     Ratios of 0.25 and 0.75 on eight ranks give ranks 0-1 the first dataset and ranks 2-7 the second; see
@@ -40,20 +39,17 @@ class MixedBatchDistributedSampler(ResumableSampler, torch.utils.data.Distribute
         given: Iterable[Any] = datasets.datasets if isinstance(datasets, ConcatDataset) else datasets
         require_iterable("datasets", given)
         members = list(given)
-        self._sizes = [length(f"datasets[{number}]", member) for number, member in enumerate(members)]
-        self._ratios = _checked_ratios(sample_ratio, len(self._sizes))
+        self._ratios = _checked_ratios(sample_ratio, len(members))
         require_choice("tail", tail, ("pad", "drop"))
-        self.tail = tail
-        super().__init__(members, num_replicas, rank, shuffle, seed)
+        super().__init__(members, num_replicas, rank, shuffle, seed, tail=tail)
         self._settle()
+
+    def _members(self, dataset: Any) -> dict[str, Any]:
+        return {f"datasets[{number}]": member for number, member in enumerate(dataset)}
 
     @property
     def group_sizes(self) -> tuple[int, ...]:
         return _split_ranks(self._ratios, self.num_replicas)
-
-    def _settle(self) -> None:
-        self._last_position()
-        super()._settle()
 
     def _last_position(self) -> int:
         tail = self.tail
@@ -65,14 +61,6 @@ class MixedBatchDistributedSampler(ResumableSampler, torch.utils.data.Distribute
                 f"ranks with tail={tail!r}, so the epoch would be empty"
             )
         return min(steps)
-
-    def _share(self, start: int) -> Share:
-        group, place = 0, self.rank
-        while place >= self.group_sizes[group]:
-            group, place = group + 1, place - self.group_sizes[group]
-        ranks = self.group_sizes[group]
-        first = start * ranks + place
-        return Share(self._sizes[group], first, ranks, self._last_position() - start, offset=sum(self._sizes[:group]))
 
     def _settings(self) -> dict[str, Any]:
         return {"sizes": list(self._sizes), "group_sizes": list(self.group_sizes), "tail": self.tail}
