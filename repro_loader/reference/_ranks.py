@@ -56,6 +56,10 @@ def current_place() -> Place:
     return Place(0, 1)
 
 
+def spans_process_group(num_replicas: int) -> bool:
+    return in_process_group() and num_replicas == dist.get_world_size()
+
+
 def has_other_ranks() -> bool:
     return (known_place() or Place(0, 1)).world_size > 1
 
@@ -120,10 +124,23 @@ class Replica:
         self._take_place(self.num_replicas, rank)
 
 
-def worker_and_count() -> tuple[int, int]:
-    """Return this worker's id and the worker count, for splitting. A process that loads for itself is 0 of 1."""
-    info = get_worker_info()
-    return (0, 1) if info is None else (info.id, info.num_workers)
+def offer_seed(name: str, seed: int) -> str | None:
+    """Return the key of the first rank's seed for the sampler ``name``, or None if this rank's own seed holds.
+
+    A collective would hang where the ranks take turns, as under ``main_process_first()``. So the first rank leaves its
+    seed in the process group's store and goes on, and each other rank fetches it when it first needs it.
+    """
+    store = dist.distributed_c10d._get_default_store()
+    turn = store.add(f"repro-loader/turns/{name}/{dist.get_rank()}", 1)
+    key = f"repro-loader/seeds/{name}/{turn}"
+    if dist.get_rank() == 0:
+        store.set(key, str(seed))
+    # In a fake group, the other ranks do not exist.
+    return key if dist.get_rank() and dist.get_backend() != "fake" else None
+
+
+def fetch_seed(key: str) -> int:
+    return int(dist.distributed_c10d._get_default_store().get(key))
 
 
 def sync_random_seed(seed: int | None = None, *, group: dist.ProcessGroup | None = None) -> int:

@@ -18,9 +18,9 @@ from .._epochs.epoch import UNTOLD, Epoch, Origin
 from .._epochs.passes import pieces_in
 from .._frameworks import accelerate
 from .._frameworks.reader import Reader
-from .._ranks import worker_and_count
 from .._splits import shares_in, unsplit
 from .._streams.sharding import ShardedStream, shard, shard_chunks
+from .._streams.whole_stream import worker_and_count
 from .._streams.wrapper import StreamWrapper
 from .dispatcher import Dispatcher
 from .fixed_workers import FixedWorkerLoader

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.utils.data import Sampler
 
 from .._arguments import TAILS, Tail, boolean, epoch_number, integer, length, mismatch, require_choice
@@ -17,11 +18,10 @@ from .._epochs.passes import Leader, pieces_in
 from .._frameworks import find_reader, torch_loaders
 from .._frameworks.reader import Reader
 from .._random.permutation import Permutation
-from .._ranks import Replica, has_other_ranks
+from .._ranks import Replica, fetch_seed, has_other_ranks, offer_seed, spans_process_group
 from .._splits import require_one_split
 from .passes import Pass, Share
 from .progress import Progress
-from .shared_seed import SharedSeed
 
 STATE_FORMAT = 1
 _PREFETCHED = (
@@ -63,7 +63,9 @@ class Dealer(Replica, Leader, Sampler[int]):
         require_choice("tail", tail, TAILS)
         self.tail, self.shuffle = tail, boolean("shuffle", shuffle)
         self._take_place(num_replicas, rank)
-        self._seed = SharedSeed(0 if seed is None and not shuffle else seed)
+        self._seed = (torch.initial_seed() if shuffle else 0) if seed is None else integer("seed", seed)
+        self._has_own_seed, self._is_settled = seed is not None, False
+        self._key_of_seed: str | None = None
         self._progress, self._clock = Progress(), Clock(self._KIND, seed or 0)
         # The iterator of the latest pass, if that is read ahead of the loop.
         self._reads_ahead: weakref.ref[Any] | None = None
@@ -83,17 +85,28 @@ class Dealer(Replica, Leader, Sampler[int]):
     def _settle(self) -> None:
         """Do what needs the rank count. A constructor calls this if the count is known, and else the first use."""
         self._last_position()
-        if self.shuffle:
-            self._seed.offer(f"{self._KIND} {sorted(self._settings().items())}", self.num_replicas)
+        if self._is_settled or not self.shuffle or self.num_replicas == 1:
+            return
+        # With fewer replicas than ranks, the first rank may never build the sampler.
+        if spans_process_group(self.num_replicas):
+            self._key_of_seed = offer_seed(f"{self._KIND} {sorted(self._settings().items())}", self._seed)
+        elif not self._has_own_seed:
+            raise ValueError(
+                f"seed=None needs a process group of num_replicas={self.num_replicas} ranks to agree in; "
+                "pass one seed on every rank, such as sync_random_seed(group=...)"
+            )
+        self._is_settled = True
 
     @property
     def seed(self) -> int:
         self._settle()
-        return self._seed.get()
+        if self._key_of_seed is not None:
+            self.seed = fetch_seed(self._key_of_seed)
+        return self._seed
 
     @seed.setter
     def seed(self, seed: int) -> None:
-        self._seed.set(seed)
+        self._seed, self._has_own_seed, self._key_of_seed = integer("seed", seed), True, None
 
     @property
     def epoch(self) -> int:
@@ -265,7 +278,9 @@ class Dealer(Replica, Leader, Sampler[int]):
         return {"format": STATE_FORMAT, "sampler": self._KIND, "shuffle": self.shuffle, **self._settings()}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reads_ahead": None}
+        # The copy may be used where there is no store to fetch the seed from.
+        seed = self._seed if self._key_of_seed is None else self.seed
+        return {**vars(self), "_seed": seed, "_reads_ahead": None}
 
 
 def _field(state: Mapping[str, Any], name: str) -> Any:

@@ -12,11 +12,11 @@ from .._arguments import TAILS, Tail, integer, length, length_if_any, require_ch
 from .._epochs.epoch import Epoch
 from .._frameworks.reader import Reader
 from .._parts import parts_of
-from .._ranks import Replica, known_place, worker_and_count
+from .._ranks import Replica, known_place
 from .._samplers.base import require_a_full_round, share_of
 from .._splits import require_one_split, shares_in
 from .seeded import SeededStream
-from .whole_stream import read_whole
+from .whole_stream import read_whole, worker_and_count
 from .wrapper import StreamWrapper
 
 T = TypeVar("T")

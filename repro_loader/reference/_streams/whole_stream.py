@@ -18,6 +18,12 @@ T = TypeVar("T")
 _END: Any = object()
 
 
+def worker_and_count() -> tuple[int, int]:
+    """Return this worker's id and the worker count, for splitting. A process that loads for itself is 0 of 1."""
+    info = get_worker_info()
+    return (0, 1) if info is None else (info.id, info.num_workers)
+
+
 def actual_worker() -> Any:
     """Return torch's own worker info, for those who ask in order to seed or to observe, and never split."""
     info = get_worker_info()
