@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from ._arguments import integer, require_iterable
-from ._compact_pickler import CompactPickler
 from ._shared_bytes import SharedBytes
 
 T = TypeVar("T")
@@ -68,3 +67,21 @@ class PackedList(Sequence[T]):
         begin, end = struct.unpack_from("=2q", view, 8 * (index % self._length))
         record: T = pickle.loads(view[8 * (self._length + 1) :][begin:end])
         return record
+
+
+class CompactPickler(pickle.Pickler):
+    """torch pickles a tensor's whole storage, so each row of a table would carry the table."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or not _is_part_of_its_storage(value):
+            return NotImplemented
+        own = value.detach().clone().requires_grad_(value.requires_grad).as_subclass(type(value))
+        vars(own).update(vars(value))
+        return own.__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # type: ignore[no-untyped-call]
+
+
+def _is_part_of_its_storage(tensor: torch.Tensor) -> bool:
+    # A parameter is pickled through a plain tensor, which comes here in its turn.
+    if tensor.layout != torch.strided or tensor.is_nested or isinstance(tensor, torch.nn.Parameter):
+        return False
+    return tensor.untyped_storage().nbytes() > tensor.numel() * tensor.element_size()

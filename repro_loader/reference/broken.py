@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ._arguments import epoch_number, integer, is_map_style, mismatch
 from ._random.generators import GlobalStates, preserved_globals, seed_globals
-from ._random.state_table import StateTable
+from ._random.slots import StateTable
 from ._ranks import resolve_rank
 
 __all__ = ["OneSharedState", "SharedQueueLoader"]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch.utils.data import Dataset, IterableDataset
 
 from .._arguments import is_map_style, mismatch
-from .._epochs.epoch import Epoch
+from .._epochs.clock import Epoch
 from .._lock import SharedLock
 from .._parts import lend_state
 from .._streams.wrapper import StreamWrapper

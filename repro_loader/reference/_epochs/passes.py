@@ -21,13 +21,20 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .._arguments import length_if_any
-from .._frameworks import find_reader, torch_loaders
-from .._frameworks.reader import Reader
+from .._frameworks import find_reader
+from .._frameworks.reader import (
+    Reader,
+    awaits_first_batch,
+    batches_saved,
+    has_workers,
+    lacks_stream_state,
+    running_fetcher,
+    running_iterator,
+)
 from .._heritage import Heritage
 from .._parts import forward_epoch, parts_of
 from . import repeats
-from .clock import Clock
-from .epoch import UNTOLD, Epoch, Origin
+from .clock import UNTOLD, Clock, Epoch, Origin
 
 
 class Piece:
@@ -58,6 +65,11 @@ def pieces_in(root: object) -> Iterator[Piece]:
     return (part for part in parts_of(root) if isinstance(part, Piece))
 
 
+def pieces_read_by(reader: Reader) -> list[Piece]:
+    # A FixedWorkerLoader seeds through worker_init_fn, which accelerate hands on to the loader that it builds.
+    return [*pieces_in(reader.dataset), *pieces_in(getattr(reader.loader, "worker_init_fn", None))]
+
+
 def leader_of(reader: Reader) -> Leader | None:
     return next((part for part in reader.samplers if isinstance(part, Leader)), None)
 
@@ -74,10 +86,10 @@ def next_epoch(latest: Epoch | None, number: int | None, reader: Reader) -> Epoc
 
 class Pass:
     def __init__(self, reader: Reader) -> None:
-        pieces, leader = list(pieces_in(reader.dataset)), leader_of(reader)
-        self._clocks = {piece._clock for piece in pieces}
+        pieces, leader = pieces_read_by(reader), leader_of(reader)
+        self._clocks = {piece._clock for piece in pieces if piece is not getattr(reader.loader, "worker_init_fn", None)}
         # What each piece had been told when workers started, or else at its first read.
-        self._told = {clock: clock.cell.get() for clock in self._clocks if torch_loaders.has_workers(reader.iterator)}
+        self._told = {clock: clock.cell.get() for clock in self._clocks if has_workers(reader.iterator)}
         self._rounds: Counter[object] = Counter()
         # A sampler restores its state, and so learns its epoch, after the workers have started.
         self.epoch: Epoch | None = None
@@ -88,14 +100,13 @@ class Pass:
         self._may_be_told_late = not reader.edits_state
         self._is_persistent = getattr(reader.loader, "persistent_workers", False)
         # The outermost piece, if that is to give its iterator a state.
-        saves = reader.can_be_saved and not reader.edits_state and not torch_loaders.lacks_stream_state(reader.restored)
+        saves = reader.can_be_saved and not reader.edits_state and not lacks_stream_state(reader.restored)
         self.saves_position_of = reader.dataset._clock if saves and isinstance(reader.dataset, Piece) else None
         self._fetcher: weakref.ref[Any] | None = None
         # A refusal waits for the first read, since an exception in a fork hook would be ignored.
         self.refusal: Exception | None = None
         try:
-            # A FixedWorkerLoader seeds through worker_init_fn, which accelerate hands on to the loader it builds.
-            for piece in (*pieces, *pieces_in(getattr(reader.loader, "worker_init_fn", None))):
+            for piece in pieces:
                 piece._clock.accelerates_call = None
                 piece._check_pass(reader)
             if leader is None:
@@ -153,7 +164,7 @@ class Pass:
 
     def _follow_fetcher(self) -> None:
         """Move a persistent worker on to its next pass. It counts those that no sampler names."""
-        if (fetcher := torch_loaders.running_fetcher()) is None:
+        if (fetcher := running_fetcher()) is None:
             return
         if self._fetcher is not None and self._fetcher() is not fetcher:
             previous = self.epoch or UNTOLD
@@ -164,7 +175,7 @@ class Pass:
 
 
 def _require_a_batch_for_each_worker(reader: Reader) -> None:
-    left = (length_if_any(reader.indices) or 0) - torch_loaders.batches_saved(reader.restored)
+    left = (length_if_any(reader.indices) or 0) - batches_saved(reader.restored)
     misses_a_pass = left < reader.loader.num_workers and not isinstance(reader.dataset, IterableDataset)
     if reader.restored and (misses_a_pass or reader.restores_finished_pass):
         raise RuntimeError(
@@ -187,7 +198,7 @@ def current_pass() -> Pass | None:
         if current._is_persistent:
             current._follow_fetcher()
         return current
-    if (iterator := torch_loaders.running_iterator()) is None:
+    if (iterator := running_iterator()) is None:
         return None
     if iterator not in _passes:
         _passes[iterator] = Pass(find_reader())
@@ -208,7 +219,7 @@ def take_epoch(clock: Clock, number: int) -> None:
     for iterator, current in list(_passes.items()) if clock.draws and get_worker_info() is None else ():
         begun = (clock.own or current._loaders_epoch()).number
         is_reading = clock in current._clocks and current._may_be_told_late
-        if begun != number and is_reading and torch_loaders.awaits_first_batch(iterator):
+        if begun != number and is_reading and awaits_first_batch(iterator):
             raise RuntimeError(
                 f"set_epoch({number}) comes too late: workers are already reading {clock.name} in epoch {begun}. "
                 "Call it before iter(loader) (in Lightning, first in train_dataloader)"
@@ -217,7 +228,7 @@ def take_epoch(clock: Clock, number: int) -> None:
 
 
 def _pass_of_starting_worker() -> Pass | None:
-    is_starting = get_worker_info() is None and torch_loaders.has_workers(torch_loaders.running_iterator())
+    is_starting = get_worker_info() is None and has_workers(running_iterator())
     return current_pass() if is_starting else None
 
 

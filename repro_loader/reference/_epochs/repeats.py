@@ -17,8 +17,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._arguments import length_if_any
-from .._frameworks import torch_loaders
-from .._frameworks.reader import Reader
+from .._frameworks.reader import Reader, is_open
 
 
 @dataclass
@@ -62,7 +61,7 @@ def hook_optimizers() -> None:
 def _before_step(optimizer: Any, args: object, kwargs: object) -> None:
     if torch.compiler.is_compiling() or (not doubts and optimizer in _trained_on):
         return
-    current = [each for each in doubts.values() if torch_loaders.is_open(each.iterator(), each.batches)]
+    current = [each for each in doubts.values() if is_open(each.iterator(), each.batches)]
     doubts.clear()
     for each in current:
         if cause := _cause_of_repeat(each, optimizer):

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from . import accelerate, lightning, torch_loaders, transformers
-from .reader import Reader
+from . import accelerate, lightning, transformers
+from .reader import Reader, running_reader
 
 
 def find_reader(dataset: Any = None, indices: Any = None) -> Reader:
     """Describe the pass that is beginning: that of the given parts, or else that of the loader which is at work."""
-    reader = torch_loaders.running_reader() if dataset is None else Reader(dataset, indices)
+    reader = running_reader() if dataset is None else Reader(dataset, indices)
     # A forked worker inherits the frameworks as they were when it started, which soon goes stale.
     if get_worker_info() is not None:
         return reader

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .._arguments import epoch_number, integer, mismatch
 from .._epochs import repeats
-from .._epochs.epoch import UNTOLD
+from .._epochs.clock import UNTOLD
 from .._epochs.passes import Leader, set_epoch_in
 from .._frameworks import accelerate, find_reader
 from .._parts import forward_epoch

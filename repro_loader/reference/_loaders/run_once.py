@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .._arguments import integer, mismatch, require_callable, require_iterable, seconds
-from .._epochs.epoch import UNTOLD, Epoch, Origin
+from .._epochs.clock import UNTOLD, Epoch, Origin
 from .._epochs.passes import pieces_in
 from .._frameworks import accelerate
 from .._frameworks.reader import Reader

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._compact_pickler import CompactPickler
+from .._packed_list import CompactPickler
 
 # Below this, copying through the pipe is cheaper than making and mapping a file.
 _SMALLEST_MAPPED = 64 * 1024

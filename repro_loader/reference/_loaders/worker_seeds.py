@@ -12,10 +12,10 @@ from torch.utils.data import get_worker_info
 
 from .._arguments import epoch_number, integer
 from .._epochs import repeats
-from .._epochs.epoch import UNTOLD
+from .._epochs.clock import UNTOLD
 from .._epochs.passes import Pass, Piece, current_pass, leader_of
-from .._frameworks import find_reader, torch_loaders
-from .._frameworks.reader import Reader
+from .._frameworks import find_reader
+from .._frameworks.reader import Reader, batches_saved
 from .._random.generators import mix, seed_globals
 from .._ranks import HasRank, resolve_rank
 
@@ -62,7 +62,7 @@ class WorkerSeeder(Piece, HasRank):
             # The loader counts its own passes, whoever else reads the dataset.
             counted = Pass(dataclasses.replace(reader, dataset=self, loader=None)).epoch_of(self._clock)
             # The workers' streams start over in a resumed epoch, so they must be other streams.
-            done = start + reader.skipped + torch_loaders.batches_saved(reader.restored)
+            done = start + reader.skipped + batches_saved(reader.restored)
             self.epoch = (self._clock.own or epoch or counted).later_part(done)
         repeats.watch(self._clock, reader.iterator)
 

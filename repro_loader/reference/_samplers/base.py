@@ -12,16 +12,14 @@ from torch.utils.data import Sampler
 
 from .._arguments import TAILS, Tail, boolean, epoch_number, integer, length, mismatch, require_choice
 from .._epochs import repeats
-from .._epochs.clock import Clock
-from .._epochs.epoch import Epoch, Origin
-from .._epochs.passes import Leader, pieces_in
-from .._frameworks import find_reader, torch_loaders
-from .._frameworks.reader import Reader
+from .._epochs.clock import Clock, Epoch, Origin
+from .._epochs.passes import Leader, pieces_in, pieces_read_by
+from .._frameworks import find_reader
+from .._frameworks.reader import Reader, has_undelivered_batches, has_workers
 from .._random.permutation import Permutation
 from .._ranks import Replica, fetch_seed, has_other_ranks, offer_seed, spans_process_group
 from .._splits import require_one_split
-from .passes import Pass, Share
-from .progress import Progress
+from .progress import Pass, Progress, Share
 
 STATE_FORMAT = 1
 _PREFETCHED = (
@@ -185,7 +183,7 @@ class Dealer(Replica, Leader, Sampler[int]):
         current.length = self._share(current.start).length - dropped
         progress.begin(current, reader)
         self._lead_followers(current.epoch)
-        is_ahead = torch_loaders.has_workers(reader.iterator) or reader.edits_state or self._is_prefetched
+        is_ahead = has_workers(reader.iterator) or reader.edits_state or self._is_prefetched
         self._reads_ahead = weakref.ref(self if reader.iterator is None else reader.iterator) if is_ahead else None
         return current
 
@@ -214,7 +212,7 @@ class Dealer(Replica, Leader, Sampler[int]):
 
     def _require_fresh_order(self, current: Pass, before: Pass, reader: Reader) -> None:
         """Guard a pass whose epoch is only a count of passes."""
-        followers = [clock for clock in self._followers if clock.own is None]
+        followers = [piece._clock for piece in pieces_read_by(reader) if piece._clock.own is None]
         shuffles = self.shuffle or any(clock.shuffles for clock in followers)
         is_counted = current.epoch.repeat or current.epoch.origin is Origin.COUNTED
         # A pass that was left early may have been a look by one rank, which must not put that rank ahead.
@@ -252,8 +250,8 @@ class Dealer(Replica, Leader, Sampler[int]):
         if self._reads_ahead is None:
             return False
         iterator = self._reads_ahead()
-        is_delivered = not torch_loaders.has_undelivered_batches(iterator)
-        if is_delivered and (self._progress.latest.is_finished or torch_loaders.has_workers(iterator)):
+        is_delivered = not has_undelivered_batches(iterator)
+        if is_delivered and (self._progress.latest.is_finished or has_workers(iterator)):
             return False
         if not hasattr(iterator, "state_dict"):
             raise RuntimeError(_PREFETCHED)

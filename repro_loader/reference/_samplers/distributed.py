@@ -9,7 +9,7 @@ import torch
 
 from .._arguments import INT64_MAX, integer
 from .base import Dealer, require_a_full_round, share_of
-from .passes import Share
+from .progress import Share
 
 
 class DistributedSampler(Dealer, torch.utils.data.DistributedSampler[int]):

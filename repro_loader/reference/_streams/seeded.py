@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from .._arguments import length, mismatch, require_callable, require_iterable
 from .._datasets.seeded import Seeded
-from .._epochs.epoch import Epoch
+from .._epochs.clock import Epoch
 from .._random.generators import KeyPart, draws_nothing, preserved_outside_workers, seed_globals
 from .._ranks import HasRank
 from .whole_stream import actual_worker

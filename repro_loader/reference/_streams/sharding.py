@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch.utils.data import IterableDataset
 
 from .._arguments import TAILS, Tail, integer, length, length_if_any, require_choice, require_iterable
-from .._epochs.epoch import Epoch
+from .._epochs.clock import Epoch
 from .._frameworks.reader import Reader
 from .._parts import parts_of
 from .._ranks import Replica, known_place
