@@ -153,7 +153,7 @@ def exists(cell: Cell) -> bool:
     is_a_loader = cell.piece in ("FixedWorkerLoader", "RunOnceLoader")
     if cell.loop == "Trainer":
         takes_it = cell.piece in ("Mixture", "PackedTokens", "SeededDataset", "streams")
-        return takes_it and cell.event not in (SEVERAL, MORE_RANKS)
+        return takes_it and cell.event != SEVERAL
     if (cell.loop == "torchdata" and is_a_loader) or (cell.piece == "RunOnceLoader" and cell.workers == "persistent"):
         return False
     if cell.event == MORE_RANKS and cell.piece in WITHOUT_A_SAMPLER:

@@ -56,7 +56,7 @@ def may_be_refused(cell: Cell) -> bool:
         return True
     # Under accelerate the sampler is for one replica, whatever the rank count.
     if cell.event == cells.MORE_RANKS and cell.loop != "accelerate":
-        return cell.piece not in ("Mixture", "PackedTokens") or cell.loop == "Lightning"
+        return cell.piece not in ("Mixture", "PackedTokens") or cell.loop in ("Lightning", "Trainer")
     if (cell.loop, cell.event) == ("Lightning", cells.MID_EPOCH):
         return cell.piece in ("RunOnceLoader", "FixedWorkerLoader", "SeededDataset")
     return cell.loop == "torchdata" and not cell.resumes and cell.piece in cells.WITHOUT_A_SAMPLER

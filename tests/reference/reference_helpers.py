@@ -6,7 +6,9 @@ import os
 import random
 import sys
 import threading
+import traceback
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -39,6 +41,22 @@ def seed_all(seed):
 
 def samples(loader):
     return [sample for batch in loader for sample in batch]
+
+
+@contextmanager
+def refused(kind, match):
+    """Expect an error, and then stop the workers of the loader that raised it.
+
+    The traceback holds the loader's iterator in a cycle. A later garbage collection would close that iterator's queues
+    before it could stop its workers through them, and torch would wait five seconds for each.
+    """
+    # Spawned workers import this module, and need no pytest.
+    import pytest
+
+    with pytest.raises(kind, match=match) as caught:
+        yield
+    traceback.clear_frames(caught.tb)
+    del caught
 
 
 def own_threads():

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from reference_helpers import FORK, PATIENCE, add_noise, in_process_group, samples
+from reference_helpers import FORK, PATIENCE, add_noise, in_process_group, refused, samples
 from torch.utils.data import DataLoader
 
 from repro_loader import reference as ref
@@ -111,6 +111,14 @@ def test_a_state_that_counts_prefetched_batches_is_refused_and_one_between_epoch
     assert loader.sampler.state_dict()["position"] == 4
 
 
+def test_a_prefetched_state_that_is_taken_out_of_a_stateful_loader_is_refused_when_it_is_read():
+    first, second = stateful(num_workers=1), stateful()
+    next(iter(first))
+    second.sampler.load_state_dict(first.sampler.state_dict())
+    with pytest.raises(RuntimeError, match="prefetched and not trained on"):
+        list(second)
+
+
 def test_a_sampler_is_one_of_torchs_so_that_lightning_adds_none():
     sampler = pickle.loads(pickle.dumps(copy.deepcopy(ref.DistributedSampler(range(4), 2, 0))))
     assert isinstance(sampler, torch.utils.data.DistributedSampler)
@@ -136,9 +144,9 @@ def test_a_stream_resumes_only_in_its_epoch_and_on_its_ranks(workers):
         return samples(loader)
 
     assert resumed(1) == samples(batches)
-    with pytest.raises(ValueError, match="epoch=1, but reading it again gives 0"):
+    with refused(ValueError, "epoch=1, but reading it again gives 0"):
         resumed(0)
-    with pytest.raises(ValueError, match="same number of ranks"):
+    with refused(ValueError, "same number of ranks"):
         resumed(1, 2)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from reference_helpers import Noisy, NoisyStream, add_noise, samples
+from reference_helpers import Noisy, NoisyStream, add_noise, refused, samples
 from torch.utils.data import (
     BatchSampler,
     ChainDataset,
@@ -146,9 +146,18 @@ class BuildsItsStream(IterableDataset):
         return iter(ref.SeededStream(NoisyStream(2)))
 
 
-def test_a_piece_that_no_epoch_can_reach_is_refused():
-    with pytest.raises(RuntimeError, match="was built in a worker"):
-        list(DataLoader(BuildsItsStream(), num_workers=1))
+@pytest.mark.parametrize("options", WORKERS)
+def test_a_piece_that_is_built_in_the_pass_has_the_loaders_epoch(options):
+    built = DataLoader(BuildsItsStream(), collate_fn=list, **options)
+    told = DataLoader(ref.SeededStream(NoisyStream(2)), collate_fn=list)
+    for epoch in range(2):
+        told.dataset.set_epoch(epoch)
+        assert samples(built) == samples(told)
+
+
+def test_a_stream_that_is_built_again_within_a_pass_draws_afresh():
+    loader = DataLoader(Endless(BuildsItsStream()), 6, collate_fn=list)
+    assert len(set(next(iter(loader)))) == 6
 
 
 def test_a_fixed_worker_loader_follows_its_sampler():
@@ -214,7 +223,7 @@ def twice(make):
     ],
 )
 def test_members_with_equal_seeds_are_refused(make, options):
-    with pytest.raises(ValueError, match=r"members 0 and 1 of a .* both draw from seed=0"):
+    with refused(ValueError, r"members 0 and 1 of a .* both draw from seed=0"):
         list(DataLoader(make(), **options))
 
 

@@ -1,6 +1,7 @@
 """The corners of single frameworks that the grid does not reach."""
 
 import importlib
+import itertools
 import logging
 import os
 import tempfile
@@ -61,7 +62,7 @@ def stateful(*arguments, **options):
     return importlib.import_module("torchdata.stateful_dataloader").StatefulDataLoader(*arguments, **options)
 
 
-def fit(build, checkpoint=None, save_at=None, on_epoch=None, **options):
+def fit(build, checkpoint=None, save_at=None, on_epoch=None, estimates=False, **options):
     """Train for three epochs, from `checkpoint` unless that is to be written at step `save_at`."""
     import lightning
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
@@ -86,19 +87,25 @@ def fit(build, checkpoint=None, save_at=None, on_epoch=None, **options):
                 self.trainer.save_checkpoint(checkpoint)
 
         def configure_optimizers(self):
+            if estimates:
+                assert self.trainer.estimated_stepping_batches
             return torch.optim.SGD(self.parameters(), 0.1)
 
     if dist.get_world_size() > 1:
         options |= {"strategy": "ddp", "devices": dist.get_world_size(), "plugins": [TorchElasticEnvironment()]}
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", **quiet, **options)
-    trainer.fit(Model(), loader, ckpt_path=None if save_at else checkpoint)
+    try:
+        trainer.fit(Model(), loader, ckpt_path=None if save_at else checkpoint)
+    except RuntimeError as error:
+        # After an error in its first iter(loader), Lightning raises another one as it tears down.
+        raise error.__context__ if "iter(combined_loader)" in str(error) else error from None
     return seen
 
 
-def resumes(build, step, folder):
-    unbroken = fit(build, folder / "checkpoint", step)
-    return fit(build, folder / "checkpoint") == unbroken[step * BATCH :]
+def resumes(build, step, folder, **options):
+    unbroken = fit(build, folder / "checkpoint", step, **options)
+    return fit(build, folder / "checkpoint", **options) == unbroken[step * BATCH :]
 
 
 def sampled(loader_type=DataLoader, size=SIZE, num_replicas=None, **options):
@@ -147,6 +154,12 @@ def test_lightning_resumes(ranks, build, step, on_ranks, tmp_path):
 def test_lightning_is_refused_a_resume_that_would_lose_batches(build, step, words, on_ranks, tmp_path):
     with pytest.raises(RuntimeError, match=words):
         on_ranks(1, resumes, build, step, tmp_path)
+
+
+def test_a_loader_that_lightning_starts_before_it_resumes_is_right_or_refused(on_ranks, tmp_path):
+    assert on_ranks(1, resumes, sampled, 8, tmp_path, estimates=True) == [True]
+    with pytest.raises(RuntimeError, match="estimated_stepping_batches has started the loader"):
+        on_ranks(1, resumes, partial(sampled, num_workers=1), 8, tmp_path, estimates=True)
 
 
 def loaded_by_the_program():
@@ -278,12 +291,96 @@ def test_the_programs_epoch_wins_over_accelerates_count(part, on_ranks):
     assert on_ranks(1, from_epoch_2, part) == [sorted(told(sampled(), [2]))]
 
 
+def alone(**options):
+    return DataLoader(ref.SeededDataset(Photos()), BATCH, **options)
+
+
+def told_alone(epochs, batches=None):
+    loader, seen = alone(), []
+    for epoch in epochs:
+        loader.dataset.set_epoch(epoch)
+        seen.append([pair for batch in itertools.islice(loader, batches) for pair in pairs(batch)])
+    return seen
+
+
+def prepared_epochs(options, calls, batches):
+    """Make one pass for each of `calls`, after telling the prepared loader or the dataset that number, if any."""
+    _, loader = prepared(partial(alone, **options))
+    seen = []
+    for part, epoch in calls:
+        if part is not None:
+            (loader if part == "loader" else loader.dataset).set_epoch(epoch)
+        seen.append([pair for batch in itertools.islice(loader, batches) for pair in pairs(batch)])
+    return seen
+
+
+NO_CALL = None, None
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=["0", "persistent"])
+@pytest.mark.parametrize(
+    ("calls", "batches", "epochs"),
+    [
+        ([("dataset", 0), NO_CALL, NO_CALL], None, [0, 0, 0]),
+        ([("loader", 3), NO_CALL, NO_CALL], None, [3, 4, 5]),
+        ([("loader", 0), ("loader", 1), ("loader", 2)], 2, [0, 1, 2]),
+        ([NO_CALL, ("loader", 0), ("dataset", 7)], 2, [0, 0, 7]),
+    ],
+    ids=["validation", "count set once", "left early", "after a look"],
+)
+def test_the_programs_calls_are_told_from_accelerates(options, calls, batches, epochs, on_ranks):
+    assert on_ranks(1, prepared_epochs, options, calls, batches) == [told_alone(epochs, batches)]
+
+
+def with_a_trainers_callback(folder):
+    import transformers
+
+    dataset, seen, epochs = ref.SeededDataset(Photos()), [], itertools.count(100)
+
+    class Model(torch.nn.Linear):
+        def forward(self, id, noise):
+            seen.extend(pairs({"id": id, "noise": noise}))
+            return {"loss": self.weight.sum() * 0}
+
+    class SetsEpoch(transformers.TrainerCallback):
+        def on_epoch_begin(self, *arguments, **others):
+            dataset.set_epoch(next(epochs))
+
+    options = {"num_train_epochs": 3, "use_cpu": True, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(str(folder), **options)
+    transformers.Trainer(Model(1, 1), arguments, train_dataset=dataset, callbacks=[SetsEpoch()]).train()
+    return [sorted(seen[first : first + SIZE]) for first in range(0, len(seen), SIZE)]
+
+
+def test_the_programs_epoch_wins_over_the_trainers(on_ranks, tmp_path):
+    pytest.importorskip("transformers.trainer")
+    assert on_ranks(1, with_a_trainers_callback, tmp_path) == [told_alone(range(100, 103))]
+
+
+def resumed_under_fabric():
+    import lightning
+
+    fabric, model = lightning.Fabric(accelerator="cpu"), torch.nn.Linear(1, 1)
+    model(torch.ones(1)).sum().backward()
+    saved, optimizer = (torch.optim.SGD(model.parameters(), 0.1, momentum=0.9) for _ in range(2))
+    saved.step()
+    optimizer.load_state_dict(saved.state_dict())
+    optimizer = fabric.setup(model, optimizer)[1]
+    for _ in fabric.setup_dataloaders(sampled()):
+        optimizer.step()
+
+
+def test_a_resume_that_fabric_takes_for_epoch_0_is_refused(on_ranks):
+    with pytest.raises(RuntimeError, match="the optimizer was resumed"):
+        on_ranks(1, resumed_under_fabric)
+
+
 def resumed_by_accelerate(folder, *, sets_epoch, stop, **configuration):
     runs = []
     for resume in (False, True):
         accelerator, loader = prepared(sampled, **configuration)
         model = torch.nn.Linear(1, 1)
-        model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
         if resume:
             accelerator.load_state(folder)
         runs.append([])
@@ -303,5 +400,5 @@ def resumed_by_accelerate(folder, *, sets_epoch, stop, **configuration):
 def test_a_resume_that_accelerate_takes_for_epoch_0_is_refused(stop, is_stateful, on_ranks, tmp_path):
     resume = partial(on_ranks, 1, resumed_by_accelerate, tmp_path, stop=stop, use_stateful_dataloader=is_stateful)
     assert resume(sets_epoch=True) == [True]
-    with pytest.raises(RuntimeError, match="Call set_epoch on the prepared loader"):
+    with pytest.raises(RuntimeError, match="the optimizer was resumed"):
         resume(sets_epoch=False)

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from reference_helpers import Noisy, samples
+from reference_helpers import Noisy, refused, samples
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, IterableDataset, Subset, get_worker_info
 
 from repro_loader import reference as ref
@@ -165,8 +165,9 @@ def test_a_shuffle_that_differs_between_its_readers_is_refused(replicas, workers
     def share(stream, rank):
         return samples(DataLoader(ref.ShardedStream(stream, replicas, rank), num_workers=workers, collate_fn=list))
 
-    with pytest.raises(ValueError, match="Pass sharded=False"):
-        share(ref.SeededStream(Shuffled()), 0)
+    for rank in (None, 0):
+        with refused(ValueError, "Pass sharded=False"):
+            share(ref.SeededStream(Shuffled(), rank=rank), 0)
     for make in (partial(ref.SeededStream, Shuffled(), sharded=False), partial(ref.SeededStream, range(8))):
         assert sorted(number for rank in range(replicas) for number in share(make(), rank)) == list(range(8))
 
@@ -181,7 +182,7 @@ def test_an_open_file_is_not_shared_by_workers(wrap, tmp_path):
     (tmp_path / "lines").write_text("a\nb\n")
     with open(tmp_path / "lines") as lines:
         for iterator in (lines, map(str.strip, lines)):
-            with pytest.raises(ValueError, match=r"is an iterator \(\w+\). If it reads an open file"):
+            with refused(ValueError, r"is an iterator \(\w+\). If it reads an open file"):
                 list(DataLoader(wrap(iterator), num_workers=1, multiprocessing_context="fork"))
 
 

@@ -5,50 +5,17 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, TypeVar
 
-from torch.utils.data import ChainDataset, ConcatDataset, Dataset
+from torch.utils.data import Dataset
 
 from .._arguments import integer, is_map_style, mismatch
-from .._frameworks.reader import Reader
-from .._parts import lend_state, parts_of
+from .._parts import lend_state
 from .._random.generators import draws_nothing, preserved_outside_workers, seed_globals
-from .wrapper import MapWrapper, Wrapper
+from .wrapper import MapWrapper
 
 T = TypeVar("T")
 
 
-class Seeded(Wrapper):
-    """A piece that seeds the global generators, and numbers its samples from 0 wherever it stands in a dataset."""
-
-    _draws_by_position = True
-
-    def __init__(self, seed: int, *, shuffles: bool = False) -> None:
-        self.seed = integer("seed", seed)
-        super().__init__(self.seed, shuffles=shuffles)
-
-    def _check_pass(self, reader: Reader) -> None:
-        super()._check_pass(reader)
-        # One look serves all the pieces of a pass, of which there may be thousands.
-        for part in () if reader.seeds_are_compared else parts_of(reader.dataset):
-            # Other containers, such as StackDataset, may share a seed on purpose to pair an image with its mask.
-            if isinstance(part, ConcatDataset | ChainDataset) and isinstance(part.datasets, list | tuple):
-                _require_distinct_seeds(type(part).__name__, part.datasets)
-        reader.seeds_are_compared = True
-
-
-def _require_distinct_seeds(container: str, members: Any) -> None:
-    first_with_seed: dict[int, tuple[int, Seeded]] = {}
-    for number, member in enumerate(members):
-        for piece in (part for part in parts_of(member) if isinstance(part, Seeded) and part._draws_by_position):
-            earlier, other = first_with_seed.setdefault(piece.seed, (number, piece))
-            # Two subsets of one piece keep its indices, and so their own draws.
-            if earlier != number and (other is not piece or members[earlier] is member):
-                raise ValueError(
-                    f"members {earlier} and {number} of a {container} both draw from seed={piece.seed}, so their "
-                    f"samples would get the same random numbers in pairs. Give each its own seed, or wrap the whole"
-                )
-
-
-class SeededDataset(Seeded, MapWrapper[T]):
+class SeededDataset(MapWrapper[T]):
     """Make a sample's randomness a function of ``(seed, epoch, index)`` alone.
 
     The global generators of ``random``, NumPy and torch (CPU) are seeded before each sample, and put back
@@ -62,7 +29,8 @@ class SeededDataset(Seeded, MapWrapper[T]):
     def __init__(self, dataset: Dataset[T] | Any, *, seed: int = 0) -> None:
         if not is_map_style(dataset):
             raise TypeError(mismatch("dataset", dataset, "map-style (SeededStream takes iterables)"))
-        super().__init__(seed)
+        self.seed = self._seed_of_positions = integer("seed", seed)
+        super().__init__(self.seed)
         self.dataset: Any = dataset
         self._needs_single_reads = False
         lend_state(dataset, self)

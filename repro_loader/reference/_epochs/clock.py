@@ -76,13 +76,7 @@ class EpochCell:
         if self._owner != os.getpid():
             self._use(self._memory.shared_copy(), owner=os.getpid())
 
-    def _before_starting_a_child(self) -> None:
-        # Workers are daemons, and must keep following their rank.
-        if not multiprocessing.current_process().daemon:
-            self._take_ownership()
-
     def __getstate__(self) -> dict[str, Any]:
-        self._before_starting_a_child()
         return {"_memory": self._memory}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -92,13 +86,10 @@ class EpochCell:
 _living: weakref.WeakSet[EpochCell] = weakref.WeakSet()
 
 
-def _before_fork() -> None:
-    for cell in list(_living):
-        cell._before_starting_a_child()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+def claim_cells() -> None:
+    """Call this before a child starts. Workers are daemons, and must keep following their rank."""
+    for cell in () if multiprocessing.current_process().daemon else list(_living):
+        cell._take_ownership()
 
 
 class Clock:

@@ -18,27 +18,31 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, get_worker_info
 
 from .._arguments import length_if_any
 from .._frameworks import find_reader
 from .._frameworks.reader import (
     Reader,
-    awaits_first_batch,
     batches_saved,
+    has_undelivered_batches,
     has_workers,
     lacks_stream_state,
+    progress,
     running_fetcher,
     running_iterator,
 )
 from .._heritage import Heritage
 from .._parts import forward_epoch, parts_of
 from . import repeats
-from .clock import UNTOLD, Clock, Epoch, Origin
+from .clock import UNTOLD, Clock, Epoch, Origin, claim_cells
 
 
 class Piece:
     """Something that a loader reads and that needs the epoch of the pass."""
+
+    # Its seed, if it draws by the positions of its samples, which start at 0 wherever it stands in a dataset.
+    _seed_of_positions: int | None = None
 
     def __init__(self, seed: int | None, *, shuffles: bool = False) -> None:
         self._clock = Clock(type(self).__name__.lstrip("_"), seed, shuffles=shuffles)
@@ -109,6 +113,7 @@ class Pass:
             for piece in pieces:
                 piece._clock.accelerates_call = None
                 piece._check_pass(reader)
+            _require_distinct_seeds(reader.dataset)
             if leader is None:
                 self.epoch = self._count(reader)
         except Exception as error:
@@ -174,6 +179,21 @@ class Pass:
         self._fetcher = weakref.ref(fetcher)
 
 
+def _require_distinct_seeds(dataset: object) -> None:
+    # Other containers, such as StackDataset, may share a seed on purpose to pair an image with its mask.
+    for whole in (part for part in parts_of(dataset) if isinstance(part, ConcatDataset | ChainDataset)):
+        members = whole.datasets if isinstance(whole.datasets, list | tuple) else ()
+        first_with_seed: dict[int | None, tuple[int, Piece]] = {}
+        for number, piece in ((number, piece) for number, each in enumerate(members) for piece in pieces_in(each)):
+            earlier, other = first_with_seed.setdefault(seed := piece._seed_of_positions, (number, piece))
+            # Two subsets of one piece keep its indices, and so their own draws.
+            if seed is not None and earlier != number and (other is not piece or members[earlier] is members[number]):
+                raise ValueError(
+                    f"members {earlier} and {number} of a {type(whole).__name__} both draw from seed={seed}, so their "
+                    "samples would get the same random numbers in pairs. Give each its own seed, or wrap the whole"
+                )
+
+
 def _require_a_batch_for_each_worker(reader: Reader) -> None:
     left = (length_if_any(reader.indices) or 0) - batches_saved(reader.restored)
     misses_a_pass = left < reader.loader.num_workers and not isinstance(reader.dataset, IterableDataset)
@@ -218,8 +238,8 @@ def take_epoch(clock: Clock, number: int) -> None:
         _workers_pass.inherited._told.pop(clock, None)
     for iterator, current in list(_passes.items()) if clock.draws and get_worker_info() is None else ():
         begun = (clock.own or current._loaders_epoch()).number
-        is_reading = clock in current._clocks and current._may_be_told_late
-        if begun != number and is_reading and awaits_first_batch(iterator):
+        has_just_begun = current._may_be_told_late and has_undelivered_batches(iterator) and not progress(iterator)[1]
+        if has_just_begun and clock in current._clocks and begun != number:
             raise RuntimeError(
                 f"set_epoch({number}) comes too late: workers are already reading {clock.name} in epoch {begun}. "
                 "Call it before iter(loader) (in Lightning, first in train_dataloader)"
@@ -228,6 +248,7 @@ def take_epoch(clock: Clock, number: int) -> None:
 
 
 def _pass_of_starting_worker() -> Pass | None:
+    claim_cells()
     is_starting = get_worker_info() is None and has_workers(running_iterator())
     return current_pass() if is_starting else None
 

@@ -27,15 +27,14 @@ class Doubt:
     iterator: Callable[[], object]
     # The piece's name and seed, and the dataset's length.
     identity: tuple[str, int, int | None]
-    batches: float
-    batches_per_step: int
+    steps_in_epoch: float
     is_repeat: bool
 
 
 # They are keyed by the piece's clock, and the next optimizer step settles them.
 doubts: weakref.WeakKeyDictionary[Any, Doubt] = weakref.WeakKeyDictionary()
 # For each optimizer that has stepped in this process, the pieces whose first epoch it has trained on.
-_trained_on: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
+_trained_on: weakref.WeakKeyDictionary[Any, dict[object, Doubt]] = weakref.WeakKeyDictionary()
 
 
 def doubt(clock: Any, reader: Reader, *, is_repeat: bool = False) -> None:
@@ -43,8 +42,9 @@ def doubt(clock: Any, reader: Reader, *, is_repeat: bool = False) -> None:
         raise _repeat(clock.name, "skip_first_batches loses the epoch in this version of accelerate")
     iterator = weakref.ref(reader if reader.iterator is None else reader.iterator)
     identity = clock.name, clock.seed, length_if_any(reader.dataset)
-    batches = length_if_any(reader.indices) or float("inf")
-    doubts[clock] = Doubt(iterator, identity, batches, reader.batches_per_step, is_repeat)
+    # A stream's epoch may have any length.
+    steps = max((length_if_any(reader.indices) or 1) / reader.batches_per_step, 1)
+    doubts[clock] = Doubt(iterator, identity, steps, is_repeat)
 
 
 def watch(clock: Any, iterator: object) -> None:
@@ -61,12 +61,12 @@ def hook_optimizers() -> None:
 def _before_step(optimizer: Any, args: object, kwargs: object) -> None:
     if torch.compiler.is_compiling() or (not doubts and optimizer in _trained_on):
         return
-    current = [each for each in doubts.values() if is_open(each.iterator(), each.batches)]
+    current = [each for each in doubts.values() if is_open(each.iterator())]
     doubts.clear()
     for each in current:
         if cause := _cause_of_repeat(each, optimizer):
             raise _repeat(each.identity[0], cause)
-    _trained_on.setdefault(optimizer, set()).update(each.identity for each in current)
+    _trained_on.setdefault(optimizer, {}).update((each.identity, each) for each in current)
 
 
 def _repeat(name: str, cause: str) -> RuntimeError:
@@ -77,8 +77,9 @@ def _cause_of_repeat(doubt: Doubt, optimizer: Any) -> str | None:
     if doubt.is_repeat:
         return "it was told epoch 0 once, and the loop has moved on"
     if optimizer in _trained_on:
-        return "it was built anew with the same seed" if doubt.identity in _trained_on[optimizer] else None
+        earlier = _trained_on[optimizer].get(doubt.identity)
+        return "it was built anew with the same seed" if earlier and not is_open(earlier.iterator()) else None
     # Momentum without a count of steps shows a resume too, though not how far training had come.
     steps = [state.get("step", sys.maxsize) for state in optimizer.state.values() if isinstance(state, dict) and state]
-    has_had_an_epoch = steps and steps[0] >= max(doubt.batches / doubt.batches_per_step, 1)
+    has_had_an_epoch = steps and steps[0] >= doubt.steps_in_epoch
     return "the optimizer was resumed, and nothing has named the epoch" if has_had_an_epoch else None

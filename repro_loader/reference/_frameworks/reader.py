@@ -43,7 +43,6 @@ class Reader:
     edits_state: bool = False
     # Why the framework's resume of this loader would lose or repeat batches.
     refusal: str | None = None
-    seeds_are_compared: bool = False
 
     @cached_property
     def samplers(self) -> list[Any]:
@@ -107,14 +106,11 @@ def has_undelivered_batches(iterator: Any) -> bool:
     return bool(getattr(iterator, "_rcvd_idx", 0) < getattr(iterator, "_send_idx", 0))
 
 
-def awaits_first_batch(iterator: Any) -> bool:
-    return has_undelivered_batches(iterator) and not iterator._num_yielded
-
-
-def is_open(iterator: Any, batches: float) -> bool:
-    """Tell whether a pass of so many batches is under way. An iterator that its loader keeps outlives its pass."""
-    is_kept = hasattr(iterator, "state_dict") or getattr(iterator, "_persistent_workers", False)
-    return iterator is not None and not (is_kept and iterator._num_yielded >= batches)
+def is_open(iterator: Any) -> bool:
+    """Tell whether a pass is under way. An iterator that its loader keeps outlives its pass."""
+    if getattr(iterator, "_persistent_workers", False):
+        return has_undelivered_batches(iterator)
+    return iterator is not None and not getattr(iterator, "_finished", False)
 
 
 def batches_saved(state: dict[str, Any]) -> int:

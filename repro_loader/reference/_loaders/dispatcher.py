@@ -24,7 +24,7 @@ _SECONDS_TO_WARN = 60.0
 class Dispatcher:
     """The next item is loaded once no backlog is longer than ``buffer_size``. Leaving ``with`` ends the threads."""
 
-    def __init__(self, consumers: int, buffer_size: int, stall_timeout: float = math.inf) -> None:
+    def __init__(self, consumers: int = 0, buffer_size: int = 0, stall_timeout: float = math.inf) -> None:
         self._changed, self.is_stopping = threading.Condition(), False
         self._threads: list[threading.Thread] = []
         self._pid = os.getpid()
@@ -35,6 +35,10 @@ class Dispatcher:
         # Only the time since then counts as a stall: while the trainer is busy, full backlogs are normal.
         self.trainer_waiting_since = math.inf
         self.error: BaseException | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of a loader has no pass under way.
+        return Dispatcher, ()
 
     def start(self, name: str, target: Callable[..., None], *args: Any) -> None:
         thread = threading.Thread(target=target, args=args, name=name, daemon=True)

@@ -85,7 +85,7 @@ class Prefetcher(Generic[T]):
             for batch, _ in batches:
                 yield self._transfer.finish(batch, None)
             return
-        dispatcher = self._reading.threads = Dispatcher(1, self.depth - 1)
+        dispatcher = self._reading.dispatcher = Dispatcher(1, self.depth - 1)
         with dispatcher:
             dispatcher.start("repro-loader-prefetch", dispatcher.read, _transferred(batches, self._transfer))
             del batches
@@ -115,16 +115,14 @@ class _Reading:
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        self.threads: Dispatcher | None = None
+        self.dispatcher = Dispatcher()
         # With no snapshot, nothing has been read ahead and the loader speaks for itself.
         self.snapshot: Any = None
 
     def stop(self) -> None:
         # A loader with persistent workers has a single iterator, which two threads must not share.
-        if self.threads is not None:
-            self.threads.stop_and_join()
-            self.threads.wait_until_ended()
-            self.threads = None
+        self.dispatcher.stop_and_join()
+        self.dispatcher.wait_until_ended()
 
     def take_snapshot(self) -> Any:
         try:
@@ -145,6 +143,3 @@ class _Reading:
         self.stop()
         self.snapshot = None
         return self._loader.load_state_dict(*args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "threads": None}

@@ -85,7 +85,7 @@ class RunOnceLoader(StreamWrapper):
         self.stall_timeout = seconds("stall_timeout", stall_timeout)
         super().__init__(options.get("seed", 0))
         self._options = options
-        self._dispatcher: Dispatcher | None = None
+        self._dispatcher = Dispatcher()
         # Building a loader now reports a bad option here, not at the first batch.
         self.num_workers = FixedWorkerLoader(_WorkerPipeline(stages), **self._options).num_workers
         if policy is round_robin and self.num_workers > 1 and self._has_stage(shard, shard_chunks, ShardedStream):
@@ -96,7 +96,7 @@ class RunOnceLoader(StreamWrapper):
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of the workers' seeds, and of the source and stages that have ``set_epoch``."""
-        self._wait_for_abandoned_read()
+        self._dispatcher.wait_until_ended()
         super().set_epoch(epoch)
 
     def _wrapped(self) -> Sequence[Any]:
@@ -105,19 +105,12 @@ class RunOnceLoader(StreamWrapper):
     def _has_stage(self, *kinds: object) -> bool:
         return any(getattr(stage, "func", stage) in kinds for stage in self.stages)
 
-    def _wait_for_abandoned_read(self) -> None:
-        if self._dispatcher is not None:
-            self._dispatcher.wait_until_ended()
-
     def _check_pass(self, reader: Reader) -> None:
-        self._wait_for_abandoned_read()
+        self._dispatcher.wait_until_ended()
         super()._check_pass(reader)
         is_split = self._options.get("rank") is not None or self._has_stage(ShardedStream) or shares_in(self.source)
         if not is_split and accelerate.has_other_processes():
             raise unsplit("RunOnceLoader", "Use ShardedStream as a stage or, if the source takes its share, pass rank")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_dispatcher": None}
 
     def _items(self, epoch: Epoch) -> Iterator[Any]:
         readers = max(self.num_workers, 1)

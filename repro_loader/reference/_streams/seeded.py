@@ -9,8 +9,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from .._arguments import length, mismatch, require_callable, require_iterable
-from .._datasets.seeded import Seeded
+from .._arguments import integer, length, mismatch, require_callable, require_iterable
 from .._epochs.clock import Epoch
 from .._random.generators import KeyPart, draws_nothing, preserved_outside_workers, seed_globals
 from .._ranks import HasRank
@@ -20,7 +19,7 @@ from .wrapper import StreamWrapper
 _END = object()
 
 
-class SeededStream(Seeded, StreamWrapper, HasRank, IterableDataset[Any]):
+class SeededStream(StreamWrapper, HasRank, IterableDataset[Any]):
     """Seed the global generators before each item of an iterable, as ``SeededDataset`` does before each sample.
 
     A stream has no indices, so an item's draws are a function of ``(seed, epoch, rank, worker, position)``. There
@@ -51,11 +50,12 @@ class SeededStream(Seeded, StreamWrapper, HasRank, IterableDataset[Any]):
             require_callable("key", key)
             if transform is None:
                 raise ValueError("key seeds the transform, but got transform=None")
-        super().__init__(seed, shuffles=not sharded)
+        self.seed = integer("seed", seed)
+        super().__init__(self.seed, shuffles=not sharded)
         self.stream = stream
         self.transform = transform
         self.key = key
-        self._draws_by_position = key is None
+        self._seed_of_positions = self.seed if key is None else None
         self.sharded = sharded
         self.rank = rank
         # A ShardedStream around this one needs all its readers to see the same order.
