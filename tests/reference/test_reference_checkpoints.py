@@ -88,17 +88,25 @@ def test_a_loop_that_starts_before_the_saved_epoch_is_refused():
         next(iter(sampler))
 
 
-def test_a_pass_that_goes_on_after_set_epoch_keeps_its_count_or_is_refused():
+def test_a_pass_that_goes_on_after_set_epoch_keeps_its_epoch_and_its_count():
     sampler = ref.ElasticSampler(20_000)
     indices = iter(sampler)
     seen = [next(indices)]
-    sampler.set_epoch(0)
-    seen.append(next(indices))
-    assert sampler.state_dict()["position"] == 2
     sampler.set_epoch(1)
-    with pytest.raises(RuntimeError, match="go on in the old order"):
-        next(indices)
-    assert seen == list(ref.ElasticSampler(20_000))[:2]
+    assert (sampler.state_dict()["epoch"], sampler.state_dict()["position"]) == (1, 0)
+    seen.append(next(indices))
+    assert (sampler.state_dict()["epoch"], sampler.state_dict()["position"]) == (0, 2)
+    assert seen + list(indices) == list(ref.ElasticSampler(20_000)) != list(sampler)
+
+
+def test_a_call_that_comes_after_the_workers_have_begun_is_refused():
+    loader = DataLoader(range(8), sampler=ref.ElasticSampler(8), num_workers=1, collate_fn=list)
+    state, batches = loader.sampler.state_dict(consumed=2), iter(loader)
+    with pytest.raises(RuntimeError, match=r"set_epoch\(1\) comes too late"):
+        loader.sampler.set_epoch(1)
+    with pytest.raises(RuntimeError, match="load_state_dict comes too late"):
+        loader.sampler.load_state_dict(state)
+    assert samples(batches) == list(ref.ElasticSampler(8))
 
 
 def test_a_state_that_counts_prefetched_batches_is_refused_and_one_between_epochs_is_not():

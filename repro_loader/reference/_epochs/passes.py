@@ -25,10 +25,9 @@ from .._frameworks import find_reader
 from .._frameworks.reader import (
     Reader,
     batches_saved,
-    has_undelivered_batches,
     has_workers,
     lacks_stream_state,
-    progress,
+    require_in_time,
     running_fetcher,
     running_iterator,
 )
@@ -100,8 +99,6 @@ class Pass:
         self._leaders_cell = None if leader is None else leader._clock.cell
         self._is_recount = False
         self._can_be_saved = reader.can_be_saved and not reader.has_framework
-        # accelerate asks for the first batch at once, and on some ranks never gets one.
-        self._may_be_told_late = not reader.edits_state
         self._is_persistent = getattr(reader.loader, "persistent_workers", False)
         # The outermost piece, if that is to give its iterator a state.
         saves = reader.can_be_saved and not reader.edits_state and not lacks_stream_state(reader.restored)
@@ -237,13 +234,8 @@ def take_epoch(clock: Clock, number: int) -> None:
     if get_worker_info() is not None and _workers_pass.inherited is not None:
         _workers_pass.inherited._told.pop(clock, None)
     for iterator, current in list(_passes.items()) if clock.draws and get_worker_info() is None else ():
-        begun = (clock.own or current._loaders_epoch()).number
-        has_just_begun = current._may_be_told_late and has_undelivered_batches(iterator) and not progress(iterator)[1]
-        if has_just_begun and clock in current._clocks and begun != number:
-            raise RuntimeError(
-                f"set_epoch({number}) comes too late: workers are already reading {clock.name} in epoch {begun}. "
-                "Call it before iter(loader) (in Lightning, first in train_dataloader)"
-            )
+        if clock in current._clocks and (clock.own or current._loaders_epoch()).number != number:
+            require_in_time(f"set_epoch({number})", clock.name, iterator)
     clock.set(number)
 
 

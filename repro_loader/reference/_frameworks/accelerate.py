@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from .._parts import parts_of
-from .reader import Reader
+from .reader import Reader, dispatched
 
 
 def is_accelerates(part: object) -> bool:
@@ -54,6 +54,8 @@ def indices_of(loader: Any) -> Any:
 def describe(reader: Reader, loader: Any) -> None:
     own_parts = [part for part in (loader, loader.dataset, *reader.samplers) if is_accelerates(part)]
     dispatches = type(loader).__name__ == "DataLoaderDispatcher" and has_other_processes()
+    if dispatches and reader.iterator is not None:
+        dispatched.add(reader.iterator)
     reader.count = getattr(loader, "iteration", 0)
     reader.has_framework = reader.edits_state = True
     reader.batches_per_step = loader.gradient_state.num_steps

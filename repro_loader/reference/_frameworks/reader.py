@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,9 @@ from .._parts import parts_of
 from .lookup import running
 
 _LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
+
+# accelerate starts these iterators on every rank, and reads them on the first alone.
+dispatched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclass(eq=False)
@@ -104,6 +108,15 @@ def has_workers(iterator: Any) -> bool:
 
 def has_undelivered_batches(iterator: Any) -> bool:
     return bool(getattr(iterator, "_rcvd_idx", 0) < getattr(iterator, "_send_idx", 0))
+
+
+def require_in_time(call: str, name: str, iterator: Any) -> None:
+    """Raise for a call that is meant for a pass which workers have just begun. Later on, it is meant for the next."""
+    if has_undelivered_batches(iterator) and not iterator._num_yielded and iterator not in dispatched:
+        raise RuntimeError(
+            f"{call} comes too late: workers are already reading {name}. Make the call before iter(loader) and a "
+            "StatefulDataLoader's first state_dict(); in Lightning, first in train_dataloader"
+        )
 
 
 def is_open(iterator: Any) -> bool:

@@ -15,7 +15,7 @@ from .._epochs import repeats
 from .._epochs.clock import Clock, Epoch, Origin
 from .._epochs.passes import Leader, pieces_in, pieces_read_by
 from .._frameworks import find_reader
-from .._frameworks.reader import Reader, has_undelivered_batches, has_workers
+from .._frameworks.reader import Reader, has_undelivered_batches, has_workers, require_in_time
 from .._random.permutation import Permutation
 from .._ranks import Replica, fetch_seed, has_other_ranks, offer_seed, spans_process_group
 from .._splits import require_one_split
@@ -136,7 +136,10 @@ class Dealer(Replica, Leader, Sampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Select the epoch, also for the reference pieces in the dataset. A position loaded for it is kept."""
-        self._progress.tell(epoch_number(epoch))
+        number, begun = epoch_number(epoch), self._progress.latest
+        if self._reads_ahead is not None and number not in (begun.epoch.number, begun.count):
+            require_in_time(f"set_epoch({number})", self._KIND, self._reads_ahead())
+        self._progress.tell(number)
         self._lead_followers(self._progress.current().epoch._replace(origin=Origin.NAMED))
 
     def _lead_followers(self, epoch: Epoch) -> None:
@@ -161,7 +164,7 @@ class Dealer(Replica, Leader, Sampler[int]):
         self._clock.cell.set(current.epoch)
         share = self._share(current.start)
         key = "order", self.seed, current.epoch.key, share.offset
-        yield from current.blocks(share, Permutation(share.size, *key) if self.shuffle else None, self._progress.go_on)
+        yield from current.blocks(share, Permutation(share.size, *key) if self.shuffle else None)
 
     def _next_position(self, reader: Reader) -> tuple[Epoch, int]:
         current = self._progress.next_pass(reader, self._last_position())
@@ -233,7 +236,7 @@ class Dealer(Replica, Leader, Sampler[int]):
         """
         current, notes = self._progress.current(), {}
         if consumed is None:
-            consumed = 0 if self._progress.calls else current.handed_out
+            consumed = current.handed_out
             if consumed and self._is_ahead_of_training():
                 notes["prefetched"] = 1
         consumed = integer("consumed", consumed, 0)
@@ -268,6 +271,8 @@ class Dealer(Replica, Leader, Sampler[int]):
                 )
         start = integer("position", _field(state, "position"), 0, self._last_position())
         epoch = Epoch(epoch_number(_field(state, "epoch")), repeat=integer("repeat", state.get("repeat", 0), 0))
+        if self._reads_ahead is not None:
+            require_in_time("load_state_dict", self._KIND, self._reads_ahead())
         self.seed = _field(state, "seed")
         self._progress.load(Pass(epoch, start, is_loaded=True, counts_prefetched="prefetched" in state))
         self._lead_followers(epoch)

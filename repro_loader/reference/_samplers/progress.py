@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -53,7 +53,6 @@ class Pass:
     # The framework's number for it, and how many indices make it whole.
     count: int | None = None
     length: int = 0
-    _indices: list[int] = field(default_factory=list)
     _block: Iterator[int] = field(default_factory=lambda: iter(()))
     _block_end: int = 0
 
@@ -65,47 +64,41 @@ class Pass:
     def is_finished(self) -> bool:
         return self.handed_out >= self.length and self.has_begun
 
-    def interrupt(self) -> None:
-        """End the current block early, so that the pass runs code again if it is ever read on."""
-        if unread := operator.length_hint(self._block):
-            del self._indices[-unread:]
-            self._block_end -= unread
-
-    def blocks(self, share: Share, order: Permutation | None, go_on: Callable[[Pass], None]) -> Iterator[Iterator[int]]:
+    def blocks(self, share: Share, order: Permutation | None) -> Iterator[Iterator[int]]:
         while self._block_end < share.length:
-            if self._block_end:
-                go_on(self)
             end = min(self._block_end + _BLOCK, share.length)
             steps = np.arange(self._block_end, end, dtype=np.uint64)
             # Padding wraps round to the start of the order, as many times as it takes.
             positions = (steps * np.uint64(share.stride) + np.uint64(share.first)) % np.uint64(share.size)
             indices = positions if order is None else order(positions)
-            self._indices = (indices + np.uint64(share.offset)).tolist()
-            self._block, self._block_end = iter(self._indices), end
+            self._block, self._block_end = iter((indices + np.uint64(share.offset)).tolist()), end
             yield self._block
 
 
 class Progress:
     def __init__(self) -> None:
         self.latest = Pass()
-        # The calls since that pass was last read, and those that a loaded state has overtaken.
+        # The calls since that pass began, and those that a loaded state has overtaken.
         self.calls: list[int] = []
         self._overtaken: list[int] = []
+        self._handed_out_at_call = 0
         # How far the program's numbers are ahead of the framework's count. It is None until anything names an epoch.
         self._lead: int | None = None
 
     def current(self) -> Pass:
-        """Return the latest pass or, if ``set_epoch`` has named another epoch since, the start of that."""
-        is_other = self.calls and self.calls[-1] != self.latest.epoch.number
-        return Pass(Epoch(self.calls[-1])) if is_other else self.latest
+        """Return the latest pass or, if ``set_epoch`` has been called and that was not read on, the next one."""
+        latest = self.latest
+        if not self.calls or latest.handed_out != self._handed_out_at_call:
+            return latest
+        if self.calls[-1] != latest.epoch.number:
+            return Pass(Epoch(self.calls[-1]))
+        return Pass(latest.epoch, latest.start, is_restored=latest.is_restored)
 
     def tell(self, number: int) -> None:
-        self.latest.interrupt()
-        self.calls = [*self.calls[-_CALLS_KEPT:], number]
+        self.calls, self._handed_out_at_call = [*self.calls[-_CALLS_KEPT:], number], self.latest.handed_out
 
     def load(self, loaded: Pass) -> None:
-        self.latest.interrupt()
-        self.latest, self.calls, self._overtaken = loaded, [], self.calls
+        self.latest, self.calls, self._overtaken, self._handed_out_at_call = loaded, [], self.calls, 0
 
     def note_restore(self, reader: Reader) -> None:
         """A ``StatefulDataLoader`` loads its state after the loop's ``set_epoch``, which must still count."""
@@ -170,16 +163,3 @@ class Progress:
             self._lead = 0
         current.has_begun, current.count = True, reader.count
         self.latest, self.calls, self._overtaken = current, [], []
-
-    def go_on(self, current: Pass) -> None:
-        """Raise if a pass is read on after its epoch or position was changed. Calls that agree with it are spent."""
-        now, is_latest = self.latest, current is self.latest
-        is_moved = not now.has_begun and (now.epoch.key, now.start) != (current.epoch.key, current.start)
-        if is_moved or (is_latest and set(self.calls) - {current.epoch.number, current.count}):
-            raise RuntimeError(
-                "a pass over the sampler began before set_epoch or load_state_dict changed its epoch or position, "
-                "and would go on in the old order. Make that call before iter(loader), and before a "
-                "StatefulDataLoader's first state_dict()"
-            )
-        if is_latest:
-            self.calls = []

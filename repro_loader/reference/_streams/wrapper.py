@@ -105,6 +105,6 @@ class ResumableItems(Iterator[Any]):
         for name, cure in _CURES.items():
             if found.get(name) != saved.get(name):
                 raise ValueError(
-                    f"the stream was saved in mid-epoch with {name}={saved.get(name)}, but reading it again gives "
-                    f"{found.get(name)}. {cure}"
+                    f"a StatefulDataLoader saved the stream in mid-epoch with {name}={saved.get(name)}, but reading it "
+                    f"again gives {found.get(name)}. {cure}"
                 )
