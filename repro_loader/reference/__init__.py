@@ -3,20 +3,17 @@
 This package needs only torch, NumPy and filelock. The deliberately faulty twins are in ``reference.broken``.
 """
 
-from ._datasets.locked import LockedDataset
+from ._datasets.locked import LockedDataset, SharedLock
 from ._datasets.mixture import Mixture
 from ._datasets.packed_tokens import PackedTokens
 from ._datasets.seeded import SeededDataset
-from ._loaders.fixed_workers import FixedWorkerLoader
+from ._loaders.fixed_workers import FixedWorkerLoader, seed_worker
 from ._loaders.prefetcher import Prefetcher
 from ._loaders.run_once import DispatchPolicy, RunOnceLoader, broadcast, round_robin
-from ._loaders.worker_seeds import seed_worker
-from ._lock import SharedLock
 from ._packed_list import PackedList
 from ._random.slots import SlotGenerators
 from ._ranks import sync_random_seed
-from ._samplers.distributed import DistributedSampler, ElasticSampler
-from ._samplers.mixed import MixedBatchDistributedSampler
+from ._samplers.distributed import DistributedSampler, ElasticSampler, MixedBatchDistributedSampler
 from ._streams.seeded import SeededStream
 from ._streams.sharding import ShardedStream, shard, shard_chunks
 

@@ -56,10 +56,6 @@ def current_place() -> Place:
     return Place(0, 1)
 
 
-def spans_process_group(num_replicas: int) -> bool:
-    return in_process_group() and num_replicas == dist.get_world_size()
-
-
 def has_other_ranks() -> bool:
     return (known_place() or Place(0, 1)).world_size > 1
 
@@ -111,17 +107,9 @@ class Replica:
     def num_replicas(self) -> int:
         return self._find_place().world_size
 
-    @num_replicas.setter
-    def num_replicas(self, num_replicas: int) -> None:
-        self._take_place(num_replicas, self.rank)
-
     @property
     def rank(self) -> int:
         return self._find_place().rank
-
-    @rank.setter
-    def rank(self, rank: int) -> None:
-        self._take_place(self.num_replicas, rank)
 
 
 def offer_seed(name: str, seed: int) -> str | None:

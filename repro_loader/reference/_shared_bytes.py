@@ -36,9 +36,10 @@ class SharedBytes:
         pool = _pools.get(os.getpid()) or _pools.setdefault(os.getpid(), _Pool())
         return _part_of(*pool.take(size), size)
 
-    def shared(self) -> SharedBytes:
-        """Return these bytes if they are shared, and otherwise a copy that is."""
-        return self if self._place is not None else self.shared_copy()
+    def share(self) -> None:
+        """Move these bytes into shared memory, unless they are there."""
+        if self._place is None:
+            vars(self).update(vars(self.shared_copy()))
 
     def shared_copy(self) -> SharedBytes:
         copy = SharedBytes.zeros(self.array.size)
@@ -54,9 +55,8 @@ def _part_of(block: torch.Tensor, offset: int, size: int) -> SharedBytes:
 
 
 def _reduce_to_handle(data: SharedBytes) -> tuple[Any, ...]:
-    if data._place is None:
-        # Moving them lets every further worker have the same copy.
-        vars(data).update(vars(data.shared_copy()))
+    # Moving them lets every further worker have the same copy.
+    data.share()
     assert data._place is not None
     return _part_of, (*data._place, data.array.size)
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
-from ._frameworks import accelerate, find_reader
-from ._frameworks.reader import Reader
+from ._frameworks import Reader, accelerate, find_reader
 from ._parts import parts_of
 from ._ranks import Replica
 

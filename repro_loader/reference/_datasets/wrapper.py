@@ -10,8 +10,7 @@ from torch.utils.data import Dataset, StackDataset, Subset, get_worker_info
 from .._arguments import epoch_number, integer, length
 from .._epochs.clock import UNTOLD, Epoch, Origin
 from .._epochs.passes import Piece, current_pass, leader_of, pieces_in, set_epoch_in, take_epoch
-from .._frameworks import accelerate, find_reader
-from .._frameworks.reader import kept_iterator, progress
+from .._frameworks import accelerate, find_reader, torch_loaders
 from .._parts import forward_epoch
 
 T = TypeVar("T")
@@ -40,9 +39,9 @@ class Wrapper(Piece):
 
     def _hear_accelerate(self, prepared: Any) -> None:
         reader = find_reader(prepared.dataset, accelerate.indices_of(prepared))
-        reader.iterator = kept_iterator(prepared)
+        reader.iterator = torch_loaders.kept_iterator(prepared)
         for piece in pieces_in(self):
-            piece._clock.hear_count(prepared.iteration, progress(reader.iterator))
+            piece._clock.hear_count(prepared.iteration, torch_loaders.progress(reader.iterator))
             # Persistent workers begin their later passes unseen.
             if prepared.persistent_workers and leader_of(reader) is None:
                 piece._clock.require_own_epoch_to_move(prepared.iteration, reader)

@@ -9,7 +9,7 @@ import threading
 import weakref
 from typing import Any, NamedTuple
 
-from .._frameworks.reader import Reader
+from .._frameworks import Reader
 from .._ranks import has_other_ranks
 from .._shared_bytes import SharedBytes
 from . import repeats

@@ -21,16 +21,7 @@ from typing import Any
 from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, get_worker_info
 
 from .._arguments import length_if_any
-from .._frameworks import find_reader
-from .._frameworks.reader import (
-    Reader,
-    batches_saved,
-    has_workers,
-    lacks_stream_state,
-    require_in_time,
-    running_fetcher,
-    running_iterator,
-)
+from .._frameworks import Reader, find_reader, torch_loaders
 from .._heritage import Heritage
 from .._parts import forward_epoch, parts_of
 from . import repeats
@@ -92,7 +83,7 @@ class Pass:
         pieces, leader = pieces_read_by(reader), leader_of(reader)
         self._clocks = {piece._clock for piece in pieces if piece is not getattr(reader.loader, "worker_init_fn", None)}
         # What each piece had been told when workers started, or else at its first read.
-        self._told = {clock: clock.cell.get() for clock in self._clocks if has_workers(reader.iterator)}
+        self._told = {clock: clock.cell.get() for clock in self._clocks if torch_loaders.has_workers(reader.iterator)}
         self._rounds: Counter[object] = Counter()
         # A sampler restores its state, and so learns its epoch, after the workers have started.
         self.epoch: Epoch | None = None
@@ -101,7 +92,7 @@ class Pass:
         self._can_be_saved = reader.can_be_saved and not reader.has_framework
         self._is_persistent = getattr(reader.loader, "persistent_workers", False)
         # The outermost piece, if that is to give its iterator a state.
-        saves = reader.can_be_saved and not reader.edits_state and not lacks_stream_state(reader.restored)
+        saves = reader.can_be_saved and not reader.edits_state and not torch_loaders.lacks_stream_state(reader.restored)
         self.saves_position_of = reader.dataset._clock if saves and isinstance(reader.dataset, Piece) else None
         self._fetcher: weakref.ref[Any] | None = None
         # A refusal waits for the first read, since an exception in a fork hook would be ignored.
@@ -166,7 +157,7 @@ class Pass:
 
     def _follow_fetcher(self) -> None:
         """Move a persistent worker on to its next pass. It counts those that no sampler names."""
-        if (fetcher := running_fetcher()) is None:
+        if (fetcher := torch_loaders.running_fetcher()) is None:
             return
         if self._fetcher is not None and self._fetcher() is not fetcher:
             previous = self.epoch or UNTOLD
@@ -192,7 +183,7 @@ def _require_distinct_seeds(dataset: object) -> None:
 
 
 def _require_a_batch_for_each_worker(reader: Reader) -> None:
-    left = (length_if_any(reader.indices) or 0) - batches_saved(reader.restored)
+    left = (length_if_any(reader.indices) or 0) - torch_loaders.batches_saved(reader.restored)
     misses_a_pass = left < reader.loader.num_workers and not isinstance(reader.dataset, IterableDataset)
     if reader.restored and (misses_a_pass or reader.restores_finished_pass):
         raise RuntimeError(
@@ -215,7 +206,7 @@ def current_pass() -> Pass | None:
         if current._is_persistent:
             current._follow_fetcher()
         return current
-    if (iterator := running_iterator()) is None:
+    if (iterator := torch_loaders.running_iterator()) is None:
         return None
     if iterator not in _passes:
         _passes[iterator] = Pass(find_reader())
@@ -235,13 +226,13 @@ def take_epoch(clock: Clock, number: int) -> None:
         _workers_pass.inherited._told.pop(clock, None)
     for iterator, current in list(_passes.items()) if clock.draws and get_worker_info() is None else ():
         if clock in current._clocks and (clock.own or current._loaders_epoch()).number != number:
-            require_in_time(f"set_epoch({number})", clock.name, iterator)
+            torch_loaders.require_in_time(f"set_epoch({number})", clock.name, iterator)
     clock.set(number)
 
 
 def _pass_of_starting_worker() -> Pass | None:
     claim_cells()
-    is_starting = get_worker_info() is None and has_workers(running_iterator())
+    is_starting = get_worker_info() is None and torch_loaders.has_workers(torch_loaders.running_iterator())
     return current_pass() if is_starting else None
 
 

@@ -17,7 +17,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._arguments import length_if_any
-from .._frameworks.reader import Reader, is_open
+from .._frameworks import Reader, torch_loaders
 
 
 @dataclass
@@ -61,7 +61,7 @@ def hook_optimizers() -> None:
 def _before_step(optimizer: Any, args: object, kwargs: object) -> None:
     if torch.compiler.is_compiling() or (not doubts and optimizer in _trained_on):
         return
-    current = [each for each in doubts.values() if is_open(each.iterator())]
+    current = [each for each in doubts.values() if torch_loaders.is_open(each.iterator())]
     doubts.clear()
     for each in current:
         if cause := _cause_of_repeat(each, optimizer):
@@ -78,7 +78,11 @@ def _cause_of_repeat(doubt: Doubt, optimizer: Any) -> str | None:
         return "it was told epoch 0 once, and the loop has moved on"
     if optimizer in _trained_on:
         earlier = _trained_on[optimizer].get(doubt.identity)
-        return "it was built anew with the same seed" if earlier and not is_open(earlier.iterator()) else None
+        return (
+            "it was built anew with the same seed"
+            if earlier and not torch_loaders.is_open(earlier.iterator())
+            else None
+        )
     # Momentum without a count of steps shows a resume too, though not how far training had come.
     steps = [state.get("step", sys.maxsize) for state in optimizer.state.values() if isinstance(state, dict) and state]
     has_had_an_epoch = steps and steps[0] >= doubt.steps_in_epoch

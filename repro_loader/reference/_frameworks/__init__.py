@@ -6,13 +6,15 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from . import accelerate, lightning, transformers
-from .reader import Reader, running_reader
+from . import accelerate, lightning, torch_loaders, transformers
+from .torch_loaders import Reader, running_reader
+
+__all__ = ["Reader", "accelerate", "find_reader", "torch_loaders"]
 
 
 def find_reader(dataset: Any = None, indices: Any = None) -> Reader:
     """Describe the pass that is beginning: that of the given parts, or else that of the loader which is at work."""
-    reader = running_reader() if dataset is None else Reader(dataset, indices)
+    reader = torch_loaders.running_reader() if dataset is None else Reader(dataset, indices)
     # A forked worker inherits the frameworks as they were when it started, which soon goes stale.
     if get_worker_info() is not None:
         return reader

@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from .._parts import parts_of
-from .reader import Reader, dispatched
+from .torch_loaders import Reader, dispatched
 
 
 def is_accelerates(part: object) -> bool:

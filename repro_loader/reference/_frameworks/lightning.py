@@ -14,7 +14,7 @@ from .._arguments import length_if_any
 from .._parts import has_state
 from .._ranks import Replica, has_other_ranks
 from .lookup import running
-from .reader import Reader
+from .torch_loaders import Reader
 
 _TRAINER = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 _FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")

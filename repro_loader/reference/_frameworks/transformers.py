@@ -6,7 +6,7 @@ from typing import Any
 
 from .._arguments import length_if_any
 from .lookup import running
-from .reader import Reader
+from .torch_loaders import Reader
 
 
 def describe(reader: Reader, loader: Any) -> None:

@@ -16,8 +16,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from .._arguments import integer, mismatch, require_callable, require_iterable, seconds
 from .._epochs.clock import UNTOLD, Epoch, Origin
 from .._epochs.passes import pieces_in
-from .._frameworks import accelerate
-from .._frameworks.reader import Reader
+from .._frameworks import Reader, accelerate
 from .._splits import shares_in, unsplit
 from .._streams.sharding import ShardedStream, shard, shard_chunks
 from .._streams.whole_stream import worker_and_count

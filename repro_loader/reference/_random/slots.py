@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._arguments import epoch_number, integer, seconds
 from .._epochs.clock import UNTOLD, Clock
@@ -89,23 +88,20 @@ class StateTable:
 
     def __setstate__(self, state: dict[str, SharedBytes]) -> None:
         # Plain pickling and deepcopy give private bytes, which forked workers would not share.
-        self._memory = state["_memory"].shared()
-
-    @property
-    def _rows(self) -> NDArray[np.uint8]:
-        return self._memory.array.reshape(-1, _ROW_BYTES)
+        self._memory = state["_memory"]
+        self._memory.share()
 
     def clear(self) -> None:
-        self._rows.fill(0)
+        self._memory.array.fill(0)
 
     def store(self, row: int, count: int, states: GlobalStates) -> None:
         body = pickle.dumps((count, states))
         record = _HEADER.pack(len(body), zlib.crc32(body)) + body
-        self._rows[row, : len(record)] = np.frombuffer(record, np.uint8)
+        self._memory.array[row * _ROW_BYTES :][: len(record)] = np.frombuffer(record, np.uint8)
 
     def load(self, row: int) -> tuple[int, GlobalStates | None]:
         """Return the row's count and state, or ``(0, None)`` if it is empty or half written."""
-        record = self._rows[row].tobytes()
+        record = self._memory.array[row * _ROW_BYTES :][:_ROW_BYTES].tobytes()
         size, checksum = _HEADER.unpack_from(record)
         body = record[_HEADER.size : _HEADER.size + size]
         if not size or zlib.crc32(body) != checksum:

@@ -14,10 +14,9 @@ from .._arguments import TAILS, Tail, boolean, epoch_number, integer, length, mi
 from .._epochs import repeats
 from .._epochs.clock import Clock, Epoch, Origin
 from .._epochs.passes import Leader, pieces_in, pieces_read_by
-from .._frameworks import find_reader
-from .._frameworks.reader import Reader, has_undelivered_batches, has_workers, require_in_time
+from .._frameworks import Reader, find_reader, torch_loaders
 from .._random.permutation import Permutation
-from .._ranks import Replica, fetch_seed, has_other_ranks, offer_seed, spans_process_group
+from .._ranks import Replica, fetch_seed, has_other_ranks, in_process_group, offer_seed
 from .._splits import require_one_split
 from .progress import Pass, Progress, Share
 
@@ -86,7 +85,7 @@ class Dealer(Replica, Leader, Sampler[int]):
         if self._is_settled or not self.shuffle or self.num_replicas == 1:
             return
         # With fewer replicas than ranks, the first rank may never build the sampler.
-        if spans_process_group(self.num_replicas):
+        if in_process_group() and self.num_replicas == torch.distributed.get_world_size():
             self._key_of_seed = offer_seed(f"{self._KIND} {sorted(self._settings().items())}", self._seed)
         elif not self._has_own_seed:
             raise ValueError(
@@ -138,7 +137,7 @@ class Dealer(Replica, Leader, Sampler[int]):
         """Select the epoch, also for the reference pieces in the dataset. A position loaded for it is kept."""
         number, begun = epoch_number(epoch), self._progress.latest
         if self._reads_ahead is not None and number not in (begun.epoch.number, begun.count):
-            require_in_time(f"set_epoch({number})", self._KIND, self._reads_ahead())
+            torch_loaders.require_in_time(f"set_epoch({number})", self._KIND, self._reads_ahead())
         self._progress.tell(number)
         self._lead_followers(self._progress.current().epoch._replace(origin=Origin.NAMED))
 
@@ -186,7 +185,7 @@ class Dealer(Replica, Leader, Sampler[int]):
         current.length = self._share(current.start).length - dropped
         progress.begin(current, reader)
         self._lead_followers(current.epoch)
-        is_ahead = has_workers(reader.iterator) or reader.edits_state or self._is_prefetched
+        is_ahead = torch_loaders.has_workers(reader.iterator) or reader.edits_state or self._is_prefetched
         self._reads_ahead = weakref.ref(self if reader.iterator is None else reader.iterator) if is_ahead else None
         return current
 
@@ -253,8 +252,8 @@ class Dealer(Replica, Leader, Sampler[int]):
         if self._reads_ahead is None:
             return False
         iterator = self._reads_ahead()
-        is_delivered = not has_undelivered_batches(iterator)
-        if is_delivered and (self._progress.latest.is_finished or has_workers(iterator)):
+        is_delivered = not torch_loaders.has_undelivered_batches(iterator)
+        if is_delivered and (self._progress.latest.is_finished or torch_loaders.has_workers(iterator)):
             return False
         if not hasattr(iterator, "state_dict"):
             raise RuntimeError(_PREFETCHED)
@@ -272,7 +271,7 @@ class Dealer(Replica, Leader, Sampler[int]):
         start = integer("position", _field(state, "position"), 0, self._last_position())
         epoch = Epoch(epoch_number(_field(state, "epoch")), repeat=integer("repeat", state.get("repeat", 0), 0))
         if self._reads_ahead is not None:
-            require_in_time("load_state_dict", self._KIND, self._reads_ahead())
+            torch_loaders.require_in_time("load_state_dict", self._KIND, self._reads_ahead())
         self.seed = _field(state, "seed")
         self._progress.load(Pass(epoch, start, is_loaded=True, counts_prefetched="prefetched" in state))
         self._lead_followers(epoch)

@@ -16,7 +16,7 @@ import numpy as np
 
 from .._epochs.clock import UNTOLD, Epoch, Origin
 from .._epochs.passes import next_epoch
-from .._frameworks.reader import Reader
+from .._frameworks import Reader
 from .._random.permutation import Permutation
 
 # Large enough to hide NumPy's cost per call, small enough to stay in cache and give the first index at once.

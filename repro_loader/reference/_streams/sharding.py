@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from .._arguments import TAILS, Tail, integer, length, length_if_any, require_choice, require_iterable
 from .._epochs.clock import Epoch
-from .._frameworks.reader import Reader
+from .._frameworks import Reader
 from .._parts import parts_of
 from .._ranks import Replica, known_place
 from .._samplers.base import require_a_full_round, share_of

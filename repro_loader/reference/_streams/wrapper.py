@@ -14,8 +14,7 @@ from torch.utils.data import IterableDataset
 from .._datasets.wrapper import Wrapper
 from .._epochs.clock import Epoch
 from .._epochs.passes import Pass, Piece, current_pass
-from .._frameworks import find_reader
-from .._frameworks.reader import Reader, has_workers
+from .._frameworks import Reader, find_reader, torch_loaders
 from .._parts import has_state, parts_of
 from .._ranks import Replica
 
@@ -45,7 +44,7 @@ class StreamWrapper(Wrapper):
     def _check_pass(self, reader: Reader) -> None:
         super()._check_pass(reader)
         # A forked copy of an iterator over memory is sound, and nothing tells it from one over a file.
-        if has_workers(reader.iterator) and _is_single_use(stream := getattr(self, self._WRAPS)):
+        if torch_loaders.has_workers(reader.iterator) and _is_single_use(stream := getattr(self, self._WRAPS)):
             raise ValueError(
                 f"{self._WRAPS} is an iterator ({type(stream).__name__}). If it reads an open file or a socket, the "
                 f"workers share one position in it, so items are lost and later epochs are empty; {_CURE}"
