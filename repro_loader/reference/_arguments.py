@@ -1,7 +1,5 @@
 """Checks of arguments, worded the same way for every piece."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import operator

@@ -1,7 +1,5 @@
 """Values that a process hands down to those that it starts, under every start method."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 from collections.abc import Callable

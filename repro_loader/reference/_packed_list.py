@@ -1,7 +1,5 @@
 """A list that workers can read without copying it."""
 
-from __future__ import annotations
-
 import io
 import pickle
 import struct

@@ -1,7 +1,5 @@
 """Finding the pieces inside a loader or a dataset, and passing an epoch or a state through."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -43,16 +41,12 @@ def parts_of(root: object) -> Iterator[Any]:
 
 def _parts_in(value: object) -> list[object]:
     if type(value) not in (list, tuple, dict):
-        return [value] if _could_hold_a_part(value) else []
+        is_container = hasattr(type(value), "__getitem__") or hasattr(type(value), "__iter__")
+        return [value] if is_container and hasattr(value, "__dict__") else []
     members: Any = value.values() if isinstance(value, dict) else value
     # A list may hold millions of samples, so its first members speak for it.
     has_parts = any(isinstance(member, Dataset | Sampler) for member in itertools.islice(members, _MEMBERS_TO_TRY))
     return list(members) if has_parts else []
-
-
-def _could_hold_a_part(value: object) -> bool:
-    kind = type(value)
-    return (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")) and hasattr(value, "__dict__")
 
 
 def lend_state(owner: object, borrower: object) -> None:

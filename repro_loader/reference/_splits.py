@@ -1,7 +1,5 @@
 """The data must be split over the ranks exactly once, by a piece or by the framework."""
 
-from __future__ import annotations
-
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from ._frameworks import Reader, accelerate, find_reader

@@ -1,7 +1,5 @@
 """BROKEN ON PURPOSE. Twins of the reference pieces for tests and benchmarks. Do not train with them."""
 
-from __future__ import annotations
-
 import multiprocessing
 from collections.abc import Iterator
 from contextlib import contextmanager

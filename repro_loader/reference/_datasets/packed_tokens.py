@@ -5,8 +5,6 @@ walks through that table with a start and a stride of its own, so each document 
 keeps for an epoch is the running token count at every 64th step of the walk.
 """
 
-from __future__ import annotations
-
 import math
 import mmap
 from bisect import bisect_right

@@ -1,7 +1,5 @@
 """A dataset whose randomness belongs to the sample, not to the process that loads it."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any, TypeVar
 

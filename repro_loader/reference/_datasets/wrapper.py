@@ -1,7 +1,5 @@
 """What the wrappers of datasets and streams share: they pass the epoch on to what they wrap."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 

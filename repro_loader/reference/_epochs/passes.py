@@ -10,8 +10,6 @@ With workers, a pass begins in the rank just before the first one starts, and ea
 begins at the first read.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator

@@ -4,8 +4,6 @@ To a piece that is told no epoch, a resume looks like a new run, and so does bei
 from validation either. But the optimizer that steps while the pass is open knows all three.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 import weakref

@@ -1,13 +1,11 @@
 """What torch and the frameworks know of a pass. No framework is imported, and none is changed."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from . import accelerate, lightning, torch_loaders, transformers
-from .torch_loaders import Reader, running_reader
+from .torch_loaders import Reader
 
 __all__ = ["Reader", "accelerate", "find_reader", "torch_loaders"]
 

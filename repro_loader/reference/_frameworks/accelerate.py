@@ -4,8 +4,6 @@ A prepared loader counts the passes that were read to their end. As one begins, 
 and gives that count to ``set_epoch`` of its sampler or dataset. The count is in no checkpoint.
 """
 
-from __future__ import annotations
-
 import inspect
 import sys
 from typing import Any

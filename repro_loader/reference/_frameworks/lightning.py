@@ -4,8 +4,6 @@ Both call ``set_epoch`` on the sampler alone, and the ``Trainer`` starts its fir
 any training callback. So a pass reads the ``Trainer``'s progress as it begins.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch.utils.data import DistributedSampler, IterableDataset

@@ -4,8 +4,6 @@ torch calls no hook of a dataset when a pass begins, and a dataset that is given
 to it. Lightning's entry point for callbacks would be loaded by every ``Trainer`` in the environment.
 """
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What is known of a pass. torch and torchdata give no public account of one, so their private names are read here."""
 
-from __future__ import annotations
-
 import weakref
 from dataclasses import dataclass, field
 from functools import cached_property

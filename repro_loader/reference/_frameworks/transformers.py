@@ -1,7 +1,5 @@
 """The Hugging Face ``Trainer``. It reads through accelerate, and sets the prepared loader's count to its epoch."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .._arguments import length_if_any

@@ -1,7 +1,5 @@
 """One pass over a source: a thread reads ahead and fills a bounded backlog for each consumer."""
 
-from __future__ import annotations
-
 import atexit
 import math
 import os

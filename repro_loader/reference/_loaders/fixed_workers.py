@@ -1,7 +1,5 @@
 """Giving each worker a random stream that is fixed for a seed, a rank and an epoch."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator

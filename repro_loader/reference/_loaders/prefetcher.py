@@ -1,7 +1,5 @@
 """Loading, pinning and copying batches in a background thread."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from collections.abc import Iterable, Iterator

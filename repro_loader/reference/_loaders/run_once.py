@@ -1,7 +1,5 @@
 """A loader whose first stage runs once, in the main process, and feeds the workers."""
 
-from __future__ import annotations
-
 import math
 import multiprocessing
 import time

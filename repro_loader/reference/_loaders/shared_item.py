@@ -1,7 +1,5 @@
 """Carrying one item to several processes, with its arrays and tensors stored once."""
 
-from __future__ import annotations
-
 import io
 import os
 import pickle

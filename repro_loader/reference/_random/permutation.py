@@ -1,7 +1,5 @@
 """A shuffle that can be read at any position without being stored."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 

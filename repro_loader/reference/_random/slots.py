@@ -1,7 +1,5 @@
 """Generator states in shared memory, for pools in which any worker may take any task."""
 
-from __future__ import annotations
-
 import pickle
 import struct
 import time

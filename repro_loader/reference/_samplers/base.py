@@ -1,7 +1,5 @@
 """What the samplers share: each deals the order of a dataset out to a group of ranks, and can resume it."""
 
-from __future__ import annotations
-
 import itertools
 import weakref
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """The three samplers, which differ in how they group the ranks and in what a position counts."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Iterable, Sized

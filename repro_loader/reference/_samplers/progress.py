@@ -4,8 +4,6 @@
 framework's count: one call with that count is the framework's, and the rest are the program's.
 """
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Iterator

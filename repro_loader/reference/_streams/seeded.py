@@ -1,7 +1,5 @@
 """A stream whose randomness belongs to the item, not to the process that loads it."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator

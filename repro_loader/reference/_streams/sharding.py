@@ -1,7 +1,5 @@
 """Splitting a stream that every reader sees whole."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar

@@ -4,8 +4,6 @@ Such a stream, a Hugging Face one for example, asks ``get_worker_info()``. torch
 that went unnoticed would lose data. So while the stream runs, that function says that this is the only worker.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """What the wrappers of streams share: beginning a pass, and a position in it that a ``StatefulDataLoader`` saves."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import re
