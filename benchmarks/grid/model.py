@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 
 from . import cells
@@ -54,6 +55,9 @@ def may_be_refused(cell: Cell) -> bool:
     """These are the refusals that the manual lists."""
     if cell.workers == "0" and cell.piece == ("FixedWorkerLoader" if cell.loop == "accelerate" else "Prefetcher"):
         return True
+    if (cell.piece, cell.loop, cell.event) == ("SeededDataset", "accelerate", cells.MID_EPOCH):
+        # There skip_first_batches loses the count, and no set_epoch reaches into the Subset.
+        return version("accelerate").startswith("1.10.")
     # Under accelerate the sampler is for one replica, whatever the rank count.
     if cell.event == cells.MORE_RANKS and cell.loop != "accelerate":
         return cell.piece not in ("Mixture", "PackedTokens") or cell.loop in ("Lightning", "Trainer")

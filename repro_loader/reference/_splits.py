@@ -42,7 +42,7 @@ def require_split_loader(loader: object) -> None:
         reads_all = isinstance(sampler, RandomSampler | SequentialSampler) or getattr(
             sampler, "reads_all_by_default", False
         )
-        is_unsplit = reads_all and (accelerate.has_other_processes() or find_reader(loader.dataset).needs_split)
+        is_unsplit = reads_all and (accelerate.has_other_processes() or find_reader(Reader(loader.dataset)).needs_split)
     if is_unsplit:
         cure = "Give the loader a DistributedSampler or ShardedStream, or wrap the one that accelerator.prepare returns"
         raise unsplit("Prefetcher", cure)

@@ -36,8 +36,7 @@ class Wrapper(Piece):
         self._forwarded = self._clock.own
 
     def _hear_accelerate(self, prepared: Any) -> None:
-        reader = find_reader(prepared.dataset, accelerate.indices_of(prepared))
-        reader.iterator = torch_loaders.kept_iterator(prepared)
+        reader = find_reader(torch_loaders.reader_of(prepared))
         for piece in pieces_in(self):
             piece._clock.hear_count(prepared.iteration, torch_loaders.progress(reader.iterator))
             # Persistent workers begin their later passes unseen.
@@ -65,10 +64,13 @@ class MapWrapper(Wrapper, Dataset[T]):
         return [self._read(index, epoch) for index in indices]
 
     def _epoch_to_read(self) -> int:
-        if (current := current_pass()) is not None:
-            return self._forward(current.epoch_of(self._clock)).key
-        count = None if self._clock.own else find_reader().count
-        return self._forward((self._clock.cell.get() or UNTOLD) if count is None else Epoch(count)).key
+        clock = self._clock
+        if (current := current_pass()) is None:
+            count = None if clock.own else find_reader().count
+            return self._forward((clock.cell.get() or UNTOLD) if count is None else Epoch(count)).key
+        if clock.read_in is not current.token:
+            self._key, clock.read_in = self._forward(current.epoch_of(clock)).key, current.token
+        return self._key
 
     def __len__(self) -> int:
         return length(self._WRAPS, *self._wrapped())

@@ -7,7 +7,9 @@ import multiprocessing
 import os
 import threading
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from .._frameworks import Reader
 from .._ranks import has_other_ranks
@@ -51,19 +53,20 @@ UNTOLD = Epoch(0, Origin.COUNTED)
 class EpochCell:
     """An epoch that a rank writes and its workers read.
 
-    Ranks that got the object from one parent move through epochs at their own pace, so each takes memory of its
-    own before it writes or starts workers.
+    It moves into shared memory before a child starts. Ranks that got it from one parent move through epochs at their
+    own pace, so each takes memory of its own before it writes or starts workers.
     """
 
     def __init__(self) -> None:
-        self._use(SharedBytes.zeros(8 * len(Epoch._fields)), owner=os.getpid())
+        self._use(SharedBytes(np.zeros(8 * len(Epoch._fields), np.uint8)), owner=None)
 
     def get(self) -> Epoch | None:
         number, origin, repeat = self._words
         return Epoch(number, Origin(origin), repeat) if origin else None
 
     def set(self, epoch: Epoch | None) -> None:
-        self._take_ownership()
+        if self._owner is not None:
+            self._take_ownership()
         number, origin, repeat = epoch or (0, 0, 0)
         self._words[0], self._words[2], self._words[1] = number, repeat, origin
 
@@ -76,11 +79,13 @@ class EpochCell:
         if self._owner != os.getpid():
             self._use(self._memory.shared_copy(), owner=os.getpid())
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_memory": self._memory}
+    def __getstate__(self) -> SharedBytes:
+        if self._owner is None:
+            self._take_ownership()
+        return self._memory
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._use(state["_memory"], owner=None)
+    def __setstate__(self, memory: SharedBytes) -> None:
+        self._use(memory, owner=0)  # No process has this id.
 
 
 _living: weakref.WeakSet[EpochCell] = weakref.WeakSet()
@@ -100,13 +105,14 @@ class Clock:
         # It holds the program's own epoch or, until there is one, that of a sampler or loader built over the piece.
         self.cell = EpochCell()
         self.datasets_seen = 0
+        # The pass in which the piece has last read its epoch, unless it has been told one since.
+        self.read_in: object = None
         # What the program has named since accelerate last began a pass, and the loop's number in the pass after that.
         self._calls: list[int] = []
         self._set_at: int | None = None
         self.accelerates_call: object = None
         # Some launchers run the whole training function in a thread other than the main one.
         self._trainers_thread = threading.get_ident()
-        repeats.hook_optimizers()
 
     @property
     def own(self) -> Epoch | None:
@@ -116,7 +122,7 @@ class Clock:
     def set(self, number: int) -> None:
         self.cell.set(Epoch(number, Origin.SET))
         self._calls = [*(each for each in self._calls[-2:] if each != number), number]
-        self._set_at, self._trainers_thread = None, threading.get_ident()
+        self._set_at, self.read_in, self._trainers_thread = None, None, threading.get_ident()
         repeats.doubts.pop(self, None)
 
     def follow(self, epoch: Epoch) -> None:
@@ -166,9 +172,9 @@ class Clock:
 
     def require_trainers_thread(self) -> None:
         """Raise if the piece would seed the global generators, which all threads share, from a background thread."""
-        thread = threading.current_thread()
-        is_trainers = thread.ident == self._trainers_thread and not thread.name.startswith("repro-loader-")
-        if not is_trainers and thread is not threading.main_thread():
+        if (thread := threading.current_thread()) is threading.main_thread():
+            return
+        if thread.ident != self._trainers_thread or thread.name.startswith("repro-loader-"):
             raise RuntimeError(
                 f"{self.name} would seed the global generators in the background thread {thread.name!r}, so it and the "
                 "trainer would spoil each other's draws. Give the loader num_workers of 1 or more and, in a "

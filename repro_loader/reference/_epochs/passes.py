@@ -82,6 +82,7 @@ class Pass:
         self._clocks = {piece._clock for piece in pieces if piece is not getattr(reader.loader, "worker_init_fn", None)}
         # What each piece had been told when workers started, or else at its first read.
         self._told = {clock: clock.cell.get() for clock in self._clocks if torch_loaders.has_workers(reader.iterator)}
+        self.token = object()
         self._rounds: Counter[object] = Counter()
         # A sampler restores its state, and so learns its epoch, after the workers have started.
         self.epoch: Epoch | None = None
@@ -161,7 +162,7 @@ class Pass:
             previous = self.epoch or UNTOLD
             self.epoch = None if self._leaders_cell else previous._replace(number=previous.number + 1)
             self._is_recount = self._leaders_cell is None and previous.origin is Origin.COUNTED
-            self._told, self._rounds = {}, Counter()
+            self.token, self._told, self._rounds = object(), {}, Counter()
         self._fetcher = weakref.ref(fetcher)
 
 
@@ -206,9 +207,7 @@ def current_pass() -> Pass | None:
         return current
     if (iterator := torch_loaders.running_iterator()) is None:
         return None
-    if iterator not in _passes:
-        _passes[iterator] = Pass(find_reader())
-    return _passes[iterator]
+    return _passes.get(iterator) or _passes.setdefault(iterator, Pass(find_reader()))
 
 
 def set_epoch_in(*roots: object, epoch: int) -> None:

@@ -4,7 +4,6 @@ To a piece that is told no epoch, a resume looks like a new run, and so does bei
 from validation either. But the optimizer that steps while the pass is open knows all three.
 """
 
-import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -51,11 +50,6 @@ def watch(clock: Any, iterator: object) -> None:
         doubts[clock].iterator = weakref.ref(iterator)
 
 
-@functools.cache
-def hook_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-
-
 def _before_step(optimizer: Any, args: object, kwargs: object) -> None:
     if torch.compiler.is_compiling() or (not doubts and optimizer in _trained_on):
         return
@@ -76,12 +70,12 @@ def _cause_of_repeat(doubt: Doubt, optimizer: Any) -> str | None:
         return "it was told epoch 0 once, and the loop has moved on"
     if optimizer in _trained_on:
         earlier = _trained_on[optimizer].get(doubt.identity)
-        return (
-            "it was built anew with the same seed"
-            if earlier and not torch_loaders.is_open(earlier.iterator())
-            else None
-        )
+        is_rebuilt = earlier is not None and not torch_loaders.is_open(earlier.iterator())
+        return "it was built anew with the same seed" if is_rebuilt else None
     # Momentum without a count of steps shows a resume too, though not how far training had come.
     steps = [state.get("step", sys.maxsize) for state in optimizer.state.values() if isinstance(state, dict) and state]
     has_had_an_epoch = steps and steps[0] >= doubt.steps_in_epoch
     return "the optimizer was resumed, and nothing has named the epoch" if has_had_an_epoch else None
+
+
+register_optimizer_step_pre_hook(_before_step)

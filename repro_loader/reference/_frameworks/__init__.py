@@ -1,7 +1,5 @@
 """What torch and the frameworks know of a pass. No framework is imported, and none is changed."""
 
-from typing import Any
-
 from torch.utils.data import get_worker_info
 
 from . import accelerate, lightning, torch_loaders, transformers
@@ -10,9 +8,9 @@ from .torch_loaders import Reader
 __all__ = ["Reader", "accelerate", "find_reader", "torch_loaders"]
 
 
-def find_reader(dataset: Any = None, indices: Any = None) -> Reader:
-    """Describe the pass that is beginning: that of the given parts, or else that of the loader which is at work."""
-    reader = torch_loaders.running_reader() if dataset is None else Reader(dataset, indices)
+def find_reader(reader: Reader | None = None) -> Reader:
+    """Describe the pass that is beginning: add what the frameworks know to ``reader``, or to the loader at work."""
+    reader = reader or torch_loaders.running_reader()
     # A forked worker inherits the frameworks as they were when it started, which soon goes stale.
     if get_worker_info() is not None:
         return reader

@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from .._parts import parts_of
-from .torch_loaders import Reader, dispatched
+from .torch_loaders import Reader, dispatched, reader_of
 
 
 def is_accelerates(part: object) -> bool:
@@ -31,10 +31,8 @@ def open_loaders() -> list[Any]:
 
 
 def loader_of(reader: Reader) -> Any:
-    for loader in open_loaders():
-        if loader.dataset is reader.dataset and reader.indices is indices_of(loader):
-            return loader
-    return None
+    ours = (loader for loader in open_loaders() if loader.dataset is reader.dataset)
+    return next((loader for loader in ours if reader_of(loader).indices is reader.indices), None)
 
 
 def loader_that_counts(number: int, dataset: object) -> Any:
@@ -43,10 +41,6 @@ def loader_that_counts(number: int, dataset: object) -> Any:
         if getattr(loader, "iteration", None) == number and any(part is dataset for part in parts_of(loader.dataset)):
             return loader
     return None
-
-
-def indices_of(loader: Any) -> Any:
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
 def describe(reader: Reader, loader: Any) -> None:

@@ -90,9 +90,9 @@ def running_reader() -> Reader:
     return reader
 
 
-def kept_iterator(loader: Any) -> Any:
-    """Return the iterator that a loader keeps for its persistent workers or its state."""
-    return loader._iterator
+def reader_of(loader: Any) -> Reader:
+    """Describe a loader that is about to begin a pass. It has an iterator if it keeps one from pass to pass."""
+    return Reader(loader.dataset, loader._index_sampler, loader._iterator)
 
 
 def progress(iterator: Any) -> tuple[int, int]:

@@ -79,7 +79,7 @@ class FixedWorkerLoader(DataLoader[T]):
         set_epoch_in(self.batch_sampler, self.sampler, self.dataset, epoch=number)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        reader, seeder = find_reader(self.dataset, accelerate.indices_of(self)), self._seeder
+        reader, seeder = find_reader(torch_loaders.reader_of(self)), self._seeder
         sampler = getattr(self.batch_sampler, "sampler", self.sampler)
         if reader.trains and seeder.epoch is UNTOLD and not isinstance(sampler, Leader):
             # Lightning starts its first pass before it tells its own sampler the epoch.

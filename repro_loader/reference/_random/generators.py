@@ -26,6 +26,7 @@ _TWISTER_BYTES = 4 * _TWISTER_WORDS
 _torch_state = torch.Generator().manual_seed(0).get_state()
 _torch_words = _torch_state.numpy().view(np.uint64)
 _torch_twister = _torch_words[3 : 3 + _TWISTER_WORDS]
+_NOTHING_TO_PRESERVE = nullcontext()
 
 
 def mix(key: tuple[KeyPart, ...], size: int) -> bytes:
@@ -76,7 +77,7 @@ def preserved_globals() -> Iterator[None]:
 
 def preserved_outside_workers() -> AbstractContextManager[None]:
     """Saving and restoring costs several times what seeding does, and a worker has no trainer to protect."""
-    return preserved_globals() if get_worker_info() is None else nullcontext()
+    return preserved_globals() if get_worker_info() is None else _NOTHING_TO_PRESERVE
 
 
 def draws_nothing(step: Callable[[], T], *key: KeyPart) -> tuple[T, bool]:

@@ -56,7 +56,7 @@ class StreamWrapper(Wrapper):
 
     def _items_without_a_loader(self) -> Iterator[Any]:
         # The reader stands for the pass, so it must live as long.
-        reader = find_reader(self)
+        reader = find_reader(Reader(self))
         yield from self._items(self._forward(Pass(reader).epoch_of(self._clock)))
 
 
