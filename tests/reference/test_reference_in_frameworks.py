@@ -332,6 +332,21 @@ def test_the_programs_calls_are_told_from_accelerates(options, calls, batches, e
     assert on_ranks(1, prepared_epochs, options, calls, batches) == [told_alone(epochs, batches)]
 
 
+def after_skipping(build):
+    accelerator, loader = prepared(build)
+    seen = []
+    for epoch in (1, 2, 3):
+        loader.set_epoch(epoch)
+        batches = accelerator.skip_first_batches(loader, 2) if epoch == 1 else loader
+        seen.append(sorted(pair for batch in batches for pair in pairs(batch)))
+    return seen[1:]
+
+
+@pytest.mark.parametrize("build", [sampled, alone, partial(sampled, num_workers=1, persistent_workers=True)])
+def test_the_epochs_after_skipped_batches_are_their_own(build, on_ranks):
+    assert on_ranks(1, after_skipping, build) == [told_alone([2, 3])]
+
+
 def with_a_trainers_callback(folder):
     import transformers
 

@@ -107,10 +107,10 @@ class Clock:
         self.datasets_seen = 0
         # The pass in which the piece has last read its epoch, unless it has been told one since.
         self.read_in: object = None
-        # What the program has named since accelerate last began a pass, and the loop's number in the pass after that.
+        # What the program has named since the last pass, and the loop's number in the pass after that.
         self._calls: list[int] = []
         self._set_at: int | None = None
-        self.accelerates_call: object = None
+        self._accelerates_call: object = None
         # Some launchers run the whole training function in a thread other than the main one.
         self._trainers_thread = threading.get_ident()
 
@@ -125,6 +125,9 @@ class Clock:
         self._set_at, self.read_in, self._trainers_thread = None, None, threading.get_ident()
         repeats.doubts.pop(self, None)
 
+    def begin_pass(self) -> None:
+        self._calls, self._accelerates_call = [], None
+
     def follow(self, epoch: Epoch) -> None:
         if self.own is None:
             self.cell.set(epoch)
@@ -138,12 +141,12 @@ class Clock:
         own, calls = self.own, self._calls
         if others := [number for number in calls if number != count]:
             self.set(others[-1])
-        elif self.accelerates_call == (count, progress):
+        elif self._accelerates_call == (count, progress):
             self.set(count)
         elif not calls and own is not None and 0 < own.number == self._set_at:
             # The program has set the count once, and that goes on by itself.
             self.cell.set(None)
-        self._calls, self.accelerates_call = [], None if calls else (count, progress)
+        self._calls, self._accelerates_call = [], None if calls else (count, progress)
 
     def require_own_epoch_to_move(self, loops_number: int, reader: Reader) -> None:
         """Raise if the program set the epoch once and the loop has moved on. For evaluation, 0 is meant to stay."""

@@ -98,7 +98,7 @@ class Pass:
         self.refusal: Exception | None = None
         try:
             for piece in pieces:
-                piece._clock.accelerates_call = None
+                piece._clock.begin_pass()
                 piece._check_pass(reader)
             _require_distinct_seeds(reader.dataset)
             if leader is None:
