@@ -1,7 +1,5 @@
 """Checks of arguments, worded the same way for every piece."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import operator
@@ -37,6 +35,12 @@ def integer(name: str, value: Any, minimum: int | None = None, maximum: int | No
 
 def epoch_number(epoch: int) -> int:
     return integer("epoch", epoch, 0, INT64_MAX)
+
+
+def boolean(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(mismatch(name, value, "True or False"))
+    return value
 
 
 def seconds(name: str, value: Any) -> float:

@@ -1,6 +1,4 @@
-"""Finding the pieces inside a loader or a dataset, and passing an epoch on to them."""
-
-from __future__ import annotations
+"""Finding the pieces inside a loader or a dataset, and passing an epoch or a state through."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,26 +7,21 @@ from typing import Any
 from torch.utils.data import ChainDataset, ConcatDataset, Dataset, Sampler
 
 _MEMBERS_TO_TRY = 64
+_STATE_METHODS = ("state_dict", "load_state_dict")
 
 
-def forward_epoch(target: object, epoch: int, *, except_to: type | tuple[()] = ()) -> None:
-    """Call ``set_epoch`` on ``target`` or, where it has none, on whatever it wraps."""
-    if isinstance(target, except_to):
-        return
-    if hasattr(target, "set_epoch"):
-        target.set_epoch(epoch)
-    else:
-        forward_epoch_to_parts(target, epoch, except_to=except_to)
-
-
-def forward_epoch_to_parts(target: object, epoch: int, *, except_to: type | tuple[()] = ()) -> None:
-    if isinstance(target, ConcatDataset | ChainDataset):
-        parts: list[object] = list(target.datasets)
-    else:
-        parts = [getattr(target, name, None) for name in ("batch_sampler", "sampler", "dataset")]
-    for part in parts:
-        if part is not None and part is not target:
-            forward_epoch(part, epoch, except_to=except_to)
+def forward_epoch(*targets: object, epoch: int, except_to: type | tuple[()] = ()) -> None:
+    """Call ``set_epoch`` on each target or, where it has none, on whatever it wraps."""
+    for target in targets:
+        if target is None or isinstance(target, except_to):
+            continue
+        if hasattr(target, "set_epoch"):
+            target.set_epoch(epoch)
+        elif isinstance(target, ConcatDataset | ChainDataset):
+            forward_epoch(*target.datasets, epoch=epoch, except_to=except_to)
+        else:
+            parts = (getattr(target, name, None) for name in ("batch_sampler", "sampler", "dataset"))
+            forward_epoch(*(part for part in parts if part is not target), epoch=epoch, except_to=except_to)
 
 
 def parts_of(root: object) -> Iterator[Any]:
@@ -48,13 +41,22 @@ def parts_of(root: object) -> Iterator[Any]:
 
 def _parts_in(value: object) -> list[object]:
     if type(value) not in (list, tuple, dict):
-        return [value] if _could_hold_a_part(value) else []
+        is_container = hasattr(type(value), "__getitem__") or hasattr(type(value), "__iter__")
+        return [value] if is_container and hasattr(value, "__dict__") else []
     members: Any = value.values() if isinstance(value, dict) else value
     # A list may hold millions of samples, so its first members speak for it.
     has_parts = any(isinstance(member, Dataset | Sampler) for member in itertools.islice(members, _MEMBERS_TO_TRY))
     return list(members) if has_parts else []
 
 
-def _could_hold_a_part(value: object) -> bool:
-    kind = type(value)
-    return (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")) and hasattr(value, "__dict__")
+def lend_state(owner: object, borrower: object) -> None:
+    """Give ``borrower`` the state of ``owner``, if that has one and the borrower's class has none of its own.
+
+    Frameworks take the methods' presence as a promise, and from Python 3.12 on look for them without ``__getattr__``.
+    """
+    if has_state(owner) and not any(hasattr(type(borrower), name) for name in _STATE_METHODS):
+        vars(borrower).update({name: getattr(owner, name) for name in _STATE_METHODS})
+
+
+def has_state(value: object) -> bool:
+    return all(callable(getattr(value, name, None)) for name in _STATE_METHODS)

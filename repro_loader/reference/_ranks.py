@@ -6,17 +6,16 @@ built.
 
 from __future__ import annotations
 
-import multiprocessing
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from ._arguments import integer
+from ._heritage import Heritage
 
-_HERITAGE = "repro_loader.reference.place"
 # srun sets the first for each of its tasks. The second is also set in a batch script, which is a single task.
 _SLURM_COUNTS = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
 
@@ -33,11 +32,15 @@ def in_process_group() -> bool:
 def known_place() -> Place | None:
     if in_process_group():
         return Place(dist.get_rank(), dist.get_world_size())
-    inherited: Place | None = _settings().get(_HERITAGE, _Heritage()).place
+    inherited = _parents_place.inherited
     # Any other child may be a rank of its own, which says so in its variables.
     if "RANK" in os.environ and (inherited is None or get_worker_info() is None):
         return Place(int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", "1")))
     return inherited
+
+
+# A worker that was not forked has no process group, and a forkserver's has the environment of when that started.
+_parents_place: Heritage[Place] = Heritage(known_place)
 
 
 def current_place() -> Place:
@@ -55,27 +58,6 @@ def current_place() -> Place:
 
 def has_other_ranks() -> bool:
     return (known_place() or Place(0, 1)).world_size > 1
-
-
-class _Heritage:
-    """Carries the rank's place to the workers that it starts without a fork.
-
-    They have no process group, and a forkserver's have the environment of the moment when it started.
-    """
-
-    def __init__(self, place: Place | None = None) -> None:
-        self.place = place
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Heritage, (known_place(),)
-
-
-def _settings() -> dict[str, Any]:
-    """Return what multiprocessing hands down to every process that this one starts."""
-    return multiprocessing.current_process()._config  # type: ignore[attr-defined,no-any-return]
-
-
-_settings().setdefault(_HERITAGE, _Heritage())
 
 
 def resolve_rank(rank: int | None) -> int:
@@ -100,58 +82,53 @@ class Replica:
     """A piece that takes one rank's share of the data."""
 
     def _take_place(self, num_replicas: int | None, rank: int | None) -> None:
-        self._given = (
-            None if num_replicas is None else integer("num_replicas", num_replicas, 1),
-            None if rank is None else integer("rank", rank, 0),
-        )
+        self._given_replicas = None if num_replicas is None else integer("num_replicas", num_replicas, 1)
+        self._given_rank = None if rank is None else integer("rank", rank, 0)
         self._place: Place | None = None
         if num_replicas is not None or known_place() is not None:
-            self._find_place()
+            self._place = self._find_place()
 
     def _find_place(self) -> Place:
         if self._place is not None:
             return self._place
-        given_replicas, rank = self._given
-        replicas = given_replicas or current_place().world_size
+        replicas, rank = self._given_replicas or current_place().world_size, self._given_rank
         if rank is None and replicas > 1 and known_place() is None:
             raise ValueError(f"rank must be given with num_replicas={replicas}: there is no process group to ask")
-        rank = 0 if rank is None and replicas == 1 else resolve_rank(rank)
-        place = Place(integer("rank", rank, 0, replicas - 1), replicas)
-        if given_replicas or known_place() is not None:
-            self._place = place
+        place = Place(integer("rank", resolve_rank(rank) if replicas > 1 else rank or 0, 0, replicas - 1), replicas)
+        self._place = None if known_place() is None else place
         return place
+
+    @property
+    def reads_all_by_default(self) -> bool:
+        """Tell whether it takes all the data, and no ``rank`` says that this is meant."""
+        return self.num_replicas == 1 and self._given_rank is None
 
     @property
     def num_replicas(self) -> int:
         return self._find_place().world_size
 
-    @num_replicas.setter
-    def num_replicas(self, num_replicas: int) -> None:
-        self._place = Place(self.rank, integer("num_replicas", num_replicas, 1))
-
     @property
     def rank(self) -> int:
         return self._find_place().rank
 
-    @rank.setter
-    def rank(self, rank: int) -> None:
-        self._place = Place(integer("rank", rank, 0), self.num_replicas)
+
+def offer_seed(name: str, seed: int) -> str | None:
+    """Return the key of the first rank's seed for the sampler ``name``, or None if this rank's own seed holds.
+
+    A collective would hang where the ranks take turns, as under ``main_process_first()``. So the first rank leaves its
+    seed in the process group's store and goes on, and each other rank fetches it when it first needs it.
+    """
+    store = dist.distributed_c10d._get_default_store()
+    turn = store.add(f"repro-loader/turns/{name}/{dist.get_rank()}", 1)
+    key = f"repro-loader/seeds/{name}/{turn}"
+    if dist.get_rank() == 0:
+        store.set(key, str(seed))
+    # In a fake group, the other ranks do not exist.
+    return key if dist.get_rank() and dist.get_backend() != "fake" else None
 
 
-def worker_and_count() -> tuple[int, int]:
-    """Return this worker's id and the worker count, for splitting. A process that loads for itself is 0 of 1."""
-    info = get_worker_info()
-    if info is None:
-        return 0, 1
-    # Asking for the count first tells an enclosing ShardedStream that the id will be used to split the stream.
-    count = info.num_workers
-    return info.id, count
-
-
-def actual_worker() -> Any:
-    """Return torch's own worker info, also inside a ``ShardedStream``."""
-    info = get_worker_info()
-    return getattr(info, "actual", info)
+def fetch_seed(key: str) -> int:
+    return int(dist.distributed_c10d._get_default_store().get(key))
 
 
 def sync_random_seed(seed: int | None = None, *, group: dist.ProcessGroup | None = None) -> int:

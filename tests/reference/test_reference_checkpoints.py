@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from reference_helpers import FORK, PATIENCE, add_noise, in_process_group, samples
+from reference_helpers import FORK, PATIENCE, add_noise, in_process_group, refused, samples
 from torch.utils.data import DataLoader
 
 from repro_loader import reference as ref
-from repro_loader.reference._loaders import threads as _threads
+from repro_loader.reference._loaders import dispatcher
 
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*(set_vital|will create|single process)")
@@ -85,20 +85,28 @@ def test_a_loop_that_starts_before_the_saved_epoch_is_refused():
     sampler.load_state_dict(first.sampler.state_dict())
     sampler.set_epoch(0)
     with pytest.raises(RuntimeError, match=r"Resume the loop with set_epoch\(2\)"):
-        iter(sampler)
+        next(iter(sampler))
 
 
-def test_a_pass_that_goes_on_after_set_epoch_keeps_its_count_or_is_refused():
+def test_a_pass_that_goes_on_after_set_epoch_keeps_its_epoch_and_its_count():
     sampler = ref.ElasticSampler(20_000)
     indices = iter(sampler)
     seen = [next(indices)]
-    sampler.set_epoch(0)
-    seen.append(next(indices))
-    assert sampler.state_dict()["position"] == 2
     sampler.set_epoch(1)
-    with pytest.raises(RuntimeError, match="go on in the old order"):
-        next(indices)
-    assert seen == list(ref.ElasticSampler(20_000))[:2]
+    assert (sampler.state_dict()["epoch"], sampler.state_dict()["position"]) == (1, 0)
+    seen.append(next(indices))
+    assert (sampler.state_dict()["epoch"], sampler.state_dict()["position"]) == (0, 2)
+    assert seen + list(indices) == list(ref.ElasticSampler(20_000)) != list(sampler)
+
+
+def test_a_call_that_comes_after_the_workers_have_begun_is_refused():
+    loader = DataLoader(range(8), sampler=ref.ElasticSampler(8), num_workers=1, collate_fn=list)
+    state, batches = loader.sampler.state_dict(consumed=2), iter(loader)
+    with pytest.raises(RuntimeError, match=r"set_epoch\(1\) comes too late"):
+        loader.sampler.set_epoch(1)
+    with pytest.raises(RuntimeError, match="load_state_dict comes too late"):
+        loader.sampler.load_state_dict(state)
+    assert samples(batches) == list(ref.ElasticSampler(8))
 
 
 def test_a_state_that_counts_prefetched_batches_is_refused_and_one_between_epochs_is_not():
@@ -109,6 +117,14 @@ def test_a_state_that_counts_prefetched_batches_is_refused_and_one_between_epoch
         loader.sampler.state_dict()
     list(batches)
     assert loader.sampler.state_dict()["position"] == 4
+
+
+def test_a_prefetched_state_that_is_taken_out_of_a_stateful_loader_is_refused_when_it_is_read():
+    first, second = stateful(num_workers=1), stateful()
+    next(iter(first))
+    second.sampler.load_state_dict(first.sampler.state_dict())
+    with pytest.raises(RuntimeError, match="prefetched and not trained on"):
+        list(second)
 
 
 def test_a_sampler_is_one_of_torchs_so_that_lightning_adds_none():
@@ -136,9 +152,9 @@ def test_a_stream_resumes_only_in_its_epoch_and_on_its_ranks(workers):
         return samples(loader)
 
     assert resumed(1) == samples(batches)
-    with pytest.raises(ValueError, match="middle of epoch 1, but is resumed in epoch 0"):
+    with refused(ValueError, "epoch=1, but reading it again gives 0"):
         resumed(0)
-    with pytest.raises(ValueError, match="same number of ranks"):
+    with refused(ValueError, "same number of ranks"):
         resumed(1, 2)
 
 
@@ -247,11 +263,11 @@ class BlocksOnce:
 
 @pytest.mark.parametrize("wrap", [partial(ref.Prefetcher, device="cpu"), partial(ref.RunOnceLoader, batch_size=None)])
 def test_a_new_pass_waits_for_a_read_that_an_abandoned_one_began(wrap, monkeypatch):
-    monkeypatch.setattr(_threads, "_JOIN_SECONDS", 0)
-    monkeypatch.setattr(_threads, "_SECONDS_TO_WARN", 0)
+    monkeypatch.setattr(dispatcher, "_JOIN_SECONDS", 0)
+    monkeypatch.setattr(dispatcher, "_SECONDS_TO_WARN", 0)
     dataset = BlocksOnce()
     # The read ends only once the new pass has said that it is waiting for it.
-    monkeypatch.setattr(_threads, "warnings", SimpleNamespace(warn=lambda *_, **__: dataset.released.set()))
+    monkeypatch.setattr(dispatcher, "warnings", SimpleNamespace(warn=lambda *_, **__: dataset.released.set()))
     options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": FORK}
     loader = wrap(DataLoader(dataset, collate_fn=list, **options))
     loader.set_epoch(0)

@@ -1,22 +1,19 @@
 """A dataset whose randomness belongs to the sample, not to the process that loads it."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from torch.utils.data import Dataset
 
 from .._arguments import integer, is_map_style, mismatch
-from .._checkpoints import has_state, lend_state
-from .._random.generators import next_draws, preserved_outside_workers, seed_globals
-from .batched_reads import may_pass_batches
-from .seeding import SeededByPosition
+from .._parts import lend_state
+from .._random.generators import draws_nothing, preserved_outside_workers, seed_globals
+from .wrapper import MapWrapper
 
 T = TypeVar("T")
 
 
-class SeededDataset(SeededByPosition, Dataset[T]):
+class SeededDataset(MapWrapper[T]):
     """Make a sample's randomness a function of ``(seed, epoch, index)`` alone.
 
     The global generators of ``random``, NumPy and torch (CPU) are seeded before each sample, and put back
@@ -25,52 +22,39 @@ class SeededDataset(SeededByPosition, Dataset[T]):
     """
 
     _WRAPS = "dataset"
+    _HANDS_BATCHES_ON = True
 
     def __init__(self, dataset: Dataset[T] | Any, *, seed: int = 0) -> None:
         if not is_map_style(dataset):
             raise TypeError(mismatch("dataset", dataset, "map-style (SeededStream takes iterables)"))
-        super().__init__(seed)
-        self.dataset = dataset
+        self.seed = self._seed_of_positions = integer("seed", seed)
+        super().__init__(self.seed)
+        self.dataset: Any = dataset
         self._needs_single_reads = False
-        if has_state(dataset):
-            lend_state(dataset, self)
+        lend_state(dataset, self)
 
-    def __getitem__(self, index: int | tuple[int, int]) -> T:
-        index, name = self._parse(index)
-        epoch = self._prepare_to_read()
+    def _read(self, index: int | tuple[int, int], epoch: int) -> Any:
+        self._clock.require_trainers_thread()
         with preserved_outside_workers():
-            return self._read_one(index, epoch, name)
+            return self._read_seeded(*self._parse(index), epoch)
 
-    @property
-    def __getitems__(self) -> Callable[[list[Any]], list[T]] | None:
-        return self._read_batch if may_pass_batches(self, SeededDataset, self.dataset) else None
-
-    def _read_batch(self, requests: list[Any]) -> list[T]:
+    def _read_batch(self, indices: list[Any], epoch: int) -> list[T]:
         """Read the batch in one call if that draws nothing. One call cannot give each sample its own stream."""
-        if not requests:
-            return []
-        indices, names = zip(*map(self._parse, requests), strict=True)
-        epoch = self._prepare_to_read()
+        requests = [self._parse(index) for index in indices]
+        self._clock.require_trainers_thread()
         with preserved_outside_workers():
-            if not self._needs_single_reads:
-                self._seed(epoch, names[-1])
-                untouched = next_draws()
-                self._seed(epoch, names[-1])
-                samples = self.dataset.__getitems__(list(indices))  # type: ignore[union-attr]
-                if next_draws() == untouched and type(samples) is list and len(samples) == len(indices):
-                    # In a worker, the collate function goes on from the last sample's stream.
-                    self._seed(epoch, names[-1])
+            if requests and not self._needs_single_reads:
+                # In a worker, the collate function goes on from the last sample's stream.
+                read = partial(self.dataset.__getitems__, [index for index, _ in requests])
+                samples, is_pure = draws_nothing(read, "sample", self.seed, epoch, *requests[-1][1])
+                if is_pure and type(samples) is list and len(samples) == len(requests):
                     return samples
                 self._needs_single_reads = True
-            return [self._read_one(index, epoch, name) for index, name in zip(indices, names, strict=True)]
+            return [self._read_seeded(index, name, epoch) for index, name in requests]
 
-    def _read_one(self, index: int, epoch: int, name: tuple[int, int]) -> T:
-        self._seed(epoch, name)
-        sample: T = self.dataset[index]
-        return sample
-
-    def _seed(self, epoch: int, name: tuple[int, int]) -> None:
+    def _read_seeded(self, index: int, name: tuple[int, int], epoch: int) -> Any:
         seed_globals("sample", self.seed, epoch, *name)
+        return self.dataset[index]
 
     def _parse(self, index: int | tuple[int, int]) -> tuple[int, tuple[int, int]]:
         """Return the index for the wrapped dataset, and the position and occurrence that name the sample."""
@@ -84,7 +68,3 @@ class SeededDataset(SeededByPosition, Dataset[T]):
             occurrence = integer("occurrence", occurrence, 0)
         index = integer("index", index)
         return index, (index + len(self) if index < 0 else index, occurrence)
-
-    def _prepare_to_read(self) -> int:
-        self._check_thread()
-        return self._epoch_to_read().key

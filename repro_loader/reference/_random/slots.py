@@ -1,18 +1,24 @@
 """Generator states in shared memory, for pools in which any worker may take any task."""
 
-from __future__ import annotations
-
+import pickle
+import struct
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from .._arguments import epoch_number, integer, seconds
-from .._epochs.epoch import UNTOLD, Epoch, EpochCell
+from .._epochs.clock import UNTOLD, Clock
 from .._ranks import HasRank
-from .generators import GlobalStates, ThreadCheck, preserved_globals, seed_globals
-from .state_table import StateTable
+from .._shared_bytes import SharedBytes
+from .generators import GlobalStates, preserved_globals, seed_globals
 
 _POLL_SECONDS = 0.0005
+_HEADER = struct.Struct("=II")
+# The three states pickle to about 11 kB.
+_ROW_BYTES = 16 * 1024
 
 
 class SlotGenerators(HasRank):
@@ -31,26 +37,24 @@ class SlotGenerators(HasRank):
         self.seed = integer("seed", seed)
         self.rank = rank
         self.timeout = seconds("timeout", timeout)
-        self._current_epoch = EpochCell()
-        self._check_thread = ThreadCheck("SlotGenerators")
+        self._clock = Clock("SlotGenerators", self.seed)
         self._table = StateTable(self.num_slots)
 
     def set_epoch(self, epoch: int) -> None:
         """Start every slot afresh. Call it while no task is running."""
-        self._current_epoch.set(Epoch(epoch_number(epoch)))
-        self._check_thread.trust_this_thread()
+        self._clock.set(epoch_number(epoch))
         self._table.clear()
 
     @contextmanager
     def use(self, task: int) -> Iterator[None]:
         """Wait for the task's turn, and make its slot's stream the global generators for this block."""
         task = integer("task", task, 0)
-        self._check_thread()
+        self._clock.require_trainers_thread()
         turn, slot = divmod(task, self.num_slots)
         states = self._wait_for_turn(task, slot, turn)
         with preserved_globals():
             if states is None:
-                seed_globals("slot", self.seed, self.rank, (self._current_epoch.get() or UNTOLD).number, slot)
+                seed_globals("slot", self.seed, self.rank, (self._clock.own or UNTOLD).number, slot)
             else:
                 states.restore()
             try:
@@ -72,3 +76,33 @@ class SlotGenerators(HasRank):
                     "which shares its slot; that task was skipped, is stuck, or its worker died"
                 )
             time.sleep(_POLL_SECONDS)
+
+
+class StateTable:
+    """Each row holds a count and a state. A checksum stands in for a lock, which a killed writer would keep."""
+
+    def __init__(self, rows: int) -> None:
+        self._memory = SharedBytes.zeros(rows * _ROW_BYTES)
+
+    def __setstate__(self, state: dict[str, SharedBytes]) -> None:
+        # Plain pickling and deepcopy give private bytes, which forked workers would not share.
+        self._memory = state["_memory"]
+        self._memory.share()
+
+    def clear(self) -> None:
+        self._memory.array.fill(0)
+
+    def store(self, row: int, count: int, states: GlobalStates) -> None:
+        body = pickle.dumps((count, states))
+        record = _HEADER.pack(len(body), zlib.crc32(body)) + body
+        self._memory.array[row * _ROW_BYTES :][: len(record)] = np.frombuffer(record, np.uint8)
+
+    def load(self, row: int) -> tuple[int, GlobalStates | None]:
+        """Return the row's count and state, or ``(0, None)`` if it is empty or half written."""
+        record = self._memory.array[row * _ROW_BYTES :][:_ROW_BYTES].tobytes()
+        size, checksum = _HEADER.unpack_from(record)
+        body = record[_HEADER.size : _HEADER.size + size]
+        if not size or zlib.crc32(body) != checksum:
+            return 0, None
+        count, states = pickle.loads(body)
+        return count, states

@@ -1,7 +1,5 @@
 """A stream whose randomness belongs to the item, not to the process that loads it."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -9,16 +7,17 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from .._arguments import mismatch, require_callable, require_iterable
-from .._datasets.seeding import SeededByPosition
-from .._random.generators import KeyPart, next_draws, preserved_outside_workers, seed_globals
-from .._ranks import HasRank, actual_worker
+from .._arguments import integer, length, mismatch, require_callable, require_iterable
+from .._epochs.clock import Epoch
+from .._random.generators import KeyPart, draws_nothing, preserved_outside_workers, seed_globals
+from .._ranks import HasRank
+from .whole_stream import actual_worker
 from .wrapper import StreamWrapper
 
 _END = object()
 
 
-class SeededStream(SeededByPosition, StreamWrapper, HasRank, IterableDataset[Any]):
+class SeededStream(StreamWrapper, HasRank, IterableDataset[Any]):
     """Seed the global generators before each item of an iterable, as ``SeededDataset`` does before each sample.
 
     A stream has no indices, so an item's draws are a function of ``(seed, epoch, rank, worker, position)``. There
@@ -49,49 +48,48 @@ class SeededStream(SeededByPosition, StreamWrapper, HasRank, IterableDataset[Any
             require_callable("key", key)
             if transform is None:
                 raise ValueError("key seeds the transform, but got transform=None")
-        super().__init__(seed, shuffles=not sharded)
+        self.seed = integer("seed", seed)
+        super().__init__(self.seed, shuffles=not sharded)
         self.stream = stream
         self.transform = transform
         self.key = key
+        self._seed_of_positions = self.seed if key is None else None
         self.sharded = sharded
         self.rank = rank
         # A ShardedStream around this one needs all its readers to see the same order.
         self._must_not_draw = False
 
-    def _draws_by_position(self) -> bool:
-        return self.key is None
+    def __len__(self) -> int:
+        return length("stream", self.stream)
 
-    def _items(self, epoch: int) -> Iterator[Any]:
-        self._check_thread()
+    def _items(self, epoch: Epoch) -> Iterator[Any]:
+        self._clock.require_trainers_thread()
         info = actual_worker()
         reader = (self.rank, 0 if info is None else info.id) if self.sharded else ()
         with preserved_outside_workers():
-            items = self._read(lambda: iter(self._open()), "stream start", self.seed, epoch, reader)
+            items = self._read(lambda: iter(self._open()), "stream start", self.seed, epoch.key, reader)
         for position in itertools.count():
-            self._check_thread()
+            self._clock.require_trainers_thread()
             with preserved_outside_workers():
-                item = self._read(lambda: next(items, _END), "stream item", self.seed, epoch, reader, position)
+                item = self._read(lambda: next(items, _END), "stream item", self.seed, epoch.key, reader, position)
                 if item is _END:
                     return
                 if self.key is not None:
-                    seed_globals("keyed item", self.seed, epoch, _plain_key(self.key(item)))
+                    seed_globals("keyed item", self.seed, epoch.key, _plain_key(self.key(item)))
                 if self.transform is not None:
                     item = self.transform(item)
             yield item
 
     def _read(self, step: Callable[[], Any], *key: KeyPart) -> Any:
-        seed_globals(*key)
         if not self._must_not_draw:
+            seed_globals(*key)
             return step()
-        untouched = next_draws()
-        seed_globals(*key)
-        result = step()
-        if next_draws() != untouched:
+        result, is_pure = draws_nothing(step, *key)
+        if not is_pure:
             raise ValueError(
                 "a ShardedStream splits a SeededStream that draws differently for each reader, so their orders may "
                 "differ and items would be lost. Pass sharded=False to the SeededStream"
             )
-        seed_globals(*key)
         return result
 
 

@@ -1,7 +1,5 @@
 """Carrying one item to several processes, with its arrays and tensors stored once."""
 
-from __future__ import annotations
-
 import io
 import os
 import pickle
@@ -14,19 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._compact_pickler import CompactPickler
+from .._packed_list import CompactPickler
 
 # Below this, copying through the pipe is cheaper than making and mapping a file.
 _SMALLEST_MAPPED = 64 * 1024
 # A cache line, and a multiple of every element size.
 _ALIGNMENT = 64
-# A quarter of the usual limit on descriptors. Parcels beyond it, which only a long backlog has, are copied.
+# A quarter of the usual limit on descriptors. Items beyond it, which only a long backlog has, are copied.
 _MOST_FILES = 256
 
-Span = tuple[int, int]
 
-
-class Parcel:
+class SharedItem:
     """A snapshot of an item: a small pickle, and a nameless file that holds the bulk data.
 
     Having no name, the file cannot be left behind: the kernel frees it with its last descriptor or mapping.
@@ -38,60 +34,38 @@ class Parcel:
         stream = io.BytesIO()
         _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(item)
         self._pickle = stream.getvalue()
-        self._spans: list[Span] = []
-        self._inline = b""
         self._descriptor: int | None = None
+        # Each buffer is a copy, or else its place in the file.
+        self._buffers: list[bytearray | slice] = []
         if sum(buffer.raw().nbytes for buffer in buffers) < _SMALLEST_MAPPED or len(_with_files) >= _MOST_FILES:
-            inline = io.BytesIO()
-            self._write(buffers, inline)
-            self._inline = inline.getvalue()
-        else:
-            self._descriptor = _nameless_file()
-            _with_files.add(self)
-            weakref.finalize(self, os.close, self._descriptor)
-            with open(self._descriptor, "wb", closefd=False) as file:
-                self._write(buffers, file)
-
-    def _write(self, buffers: list[pickle.PickleBuffer], file: io.BufferedIOBase) -> None:
-        for buffer in buffers:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            begin = file.tell()
-            file.write(buffer.raw())
-            self._spans.append((begin, file.tell()))
-
-    def open(self) -> Any:
-        return _unpack(self._pickle, self._spans, self._inline, self._descriptor)
+            self._buffers += (bytearray(buffer.raw()) for buffer in buffers)
+            return
+        self._descriptor = _nameless_file()
+        _with_files.add(self)
+        weakref.finalize(self, os.close, self._descriptor)
+        with open(self._descriptor, "wb", closefd=False) as file:
+            for buffer in buffers:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                self._buffers.append(slice(file.tell(), file.tell() + file.write(buffer.raw())))
 
     def send(self, connection: Connection) -> None:
-        connection.send((self._pickle, self._spans, self._inline, self._descriptor is not None))
+        connection.send((self._pickle, self._buffers))
         if self._descriptor is not None:
             reduction.send_handle(connection, self._descriptor, 0)
 
 
-_with_files: weakref.WeakSet[Parcel] = weakref.WeakSet()
+_with_files: weakref.WeakSet[SharedItem] = weakref.WeakSet()
 
 
-def receive_item(connection: Connection) -> Any:
-    """Return the item of the parcel that was sent at the other end."""
-    pickled, spans, inline, has_file = connection.recv()
-    if not has_file:
-        return _unpack(pickled, spans, inline, None)
-    descriptor = reduction.recv_handle(connection)
-    try:
-        return _unpack(pickled, spans, inline, descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _unpack(pickled: bytes, spans: list[Span], inline: bytes, descriptor: int | None) -> Any:
-    view = memoryview(bytearray(inline)) if descriptor is None else _map_privately(descriptor)
-    return pickle.loads(pickled, buffers=[view[begin:end] for begin, end in spans])
-
-
-def _map_privately(descriptor: int) -> memoryview:
-    # Python's mmap keeps a descriptor for as long as the item lives, which a shuffle buffer cannot afford.
-    size = os.fstat(descriptor).st_size
-    return torch.from_file(f"/dev/fd/{descriptor}", False, size, dtype=torch.uint8, device="cpu").numpy().data
+def receive_item(connection: Connection, pickled: bytes, buffers: list[Any]) -> Any:
+    """Return the item whose message has just come through ``connection``."""
+    if buffers and isinstance(buffers[0], slice):
+        # Python's mmap keeps a descriptor for as long as the item lives, which a shuffle buffer cannot afford.
+        with open(reduction.recv_handle(connection), "rb") as file:
+            path, size = f"/dev/fd/{file.fileno()}", os.fstat(file.fileno()).st_size
+            mapped = torch.from_file(path, False, size, dtype=torch.uint8, device="cpu").numpy().data
+        buffers = [mapped[place] for place in buffers]
+    return pickle.loads(pickled, buffers=buffers)
 
 
 def _nameless_file() -> int:
