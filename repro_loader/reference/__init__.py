@@ -3,13 +3,13 @@
 This package needs only torch, NumPy and filelock. The deliberately faulty twins are in ``reference.broken``.
 """
 
-from ._datasets.locked import LockedDataset, SharedLock
 from ._datasets.mixture import Mixture
 from ._datasets.packed_tokens import PackedTokens
 from ._datasets.seeded import SeededDataset
 from ._loaders.fixed_workers import FixedWorkerLoader, seed_worker
 from ._loaders.prefetcher import Prefetcher
 from ._loaders.run_once import DispatchPolicy, RunOnceLoader, broadcast, round_robin
+from ._locks import LockedDataset, SharedLock
 from ._packed_list import PackedList
 from ._random.slots import SlotGenerators
 from ._ranks import sync_random_seed

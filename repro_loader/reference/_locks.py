@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 import filelock
 from torch.utils.data import Dataset, IterableDataset
 
-from .._arguments import is_map_style, mismatch, seconds
-from .._epochs.clock import Epoch
-from .._parts import lend_state
-from .._streams.wrapper import StreamWrapper
-from .wrapper import MapWrapper
+from ._arguments import is_map_style, mismatch, seconds
+from ._datasets.wrapper import MapWrapper
+from ._epochs.clock import Epoch
+from ._parts import lend_state
+from ._streams.wrapper import StreamWrapper
 
 # Short, because a sample's read often takes about a millisecond and the lock sits idle until someone polls.
 _POLL_SECONDS = 0.002
