@@ -43,12 +43,14 @@ def _at_the_scripts_workers(evidence: Evidence, statement: Statement) -> Stateme
     own = {min(event.count, 2) for _, event in evidence.events(OwnWorkers, evidence.traces)}
     if not isinstance(statement, Violated) or statement.circumstance or evidence.options.workers or not own:
         return statement
-    runs = [statement.runs[0], *statement.also]
-    shown_at = {min(trace.scenario.workers, 2) for trace in runs}
-    # An experiment is made with few workers to save time, so it speaks for more of them too.
-    has_run_as_used = all(evidence.find(runs[0].scenario.but(workers=count)) for count in own)
-    is_ruled_out = min(shown_at) > max(own) or (runs[0].scenario.is_plain and has_run_as_used)
-    if own & shown_at or not is_ruled_out or statement.name in BY_COUNT:
+    trace, shown_at = (
+        statement.runs[0],
+        {min(each.scenario.workers, 2) for each in (statement.runs[0], *statement.also)},
+    )
+    # A check names the smallest run with a fault, which says nothing of more workers. Only a failure shows in each run.
+    if own & shown_at or statement.name in BY_COUNT or (trace.completed and min(shown_at) < max(own)):
+        return statement
+    if not all(evidence.ask(trace.scenario.but(workers=count)) for count in own):
         return statement
     return dataclasses.replace(statement, circumstance=AT_OTHER_WORKER_COUNTS)
 

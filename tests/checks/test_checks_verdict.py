@@ -115,6 +115,11 @@ def test_a_hazard_at_a_worker_count_that_a_script_does_not_use_is_a_warning(own,
     checked("coverage", script, run(), run(1, 2), **options).only("shard-overlap", severity=severity)
 
 
+def test_a_fault_that_shows_without_workers_stays_an_error_for_a_script_that_has_some():
+    script = Pipeline(lambda at, values: values[:6] * 2, extra=lambda at: [events.OwnWorkers(2)])
+    checked("coverage", script, run(), run(1, 2), coverage="exact").only("shard-overlap")
+
+
 def test_with_no_complete_run_that_is_the_reason_for_every_check():
     assert judged("locks", trace([events.Hang({})])).why_unchecked("lock-order") == "no scenario ran to its end"
 

@@ -285,6 +285,16 @@ def test_a_single_process_script_is_not_blamed_for_its_copies():
     assert "joins no process group" in result.reasons["shard-overlap"]
 
 
+def test_a_forgotten_set_epoch_is_an_error_where_workers_shuffle_ahead():
+    body = """
+        model, loader = start(), DataLoader(POINTS, 4, sampler=DistributedSampler(POINTS), num_workers=2)
+        for epoch in range(2):
+            for batch in loader:
+                model(batch.cuda()).sum().backward()
+    """
+    assert "set_epoch" in check_script(body, "--ranks=1", workers="2").only("repeated-epoch")["fix"]
+
+
 def test_a_spawned_worker_finds_the_scripts_classes():
     body = """
         class Rows(list):

@@ -33,7 +33,7 @@ from repro_loader.recording import torch_private
 from repro_loader.recording.callsite import callers
 from repro_loader.recording.context import emit, here, in_pass
 from repro_loader.recording.loading import loaders
-from repro_loader.recording.loading.fetches import is_fetching
+from repro_loader.recording.loading.fetches import is_fetching, note_rank_draws
 from repro_loader.recording.randomness.generators import watch
 from repro_loader.settings.perturbations import ReadTwice, Scout
 
@@ -107,7 +107,10 @@ class WatchedPass:
         with self._current():
             self._consumer.prepare_epoch(self._epoch)
             self._consumer.begin_epoch(self._declared)
-            return start()
+            iterator = start()
+            if here.scenario.workers:  # The sampler has then shuffled already, before the first batch is asked for.
+                note_rank_draws()
+            return iterator
 
     def note_inner(self, iterator: Any) -> None:
         if torch_private.is_loader_iterator(iterator):
@@ -311,7 +314,10 @@ class Watcher:
             return iterator
 
         if getattr(_thread, "current", None):
-            return start()
+            iterator = start()
+            if here.scenario.workers:  # The sampler has then shuffled already, before the first batch is asked for.
+                note_rank_draws()
+            return iterator
         fresh = WatchedPass(self, source)
         self._make_way_for(fresh)
         return original(source) if self.is_through else _Iterator(fresh.begin(start), fresh)
