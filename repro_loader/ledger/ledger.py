@@ -191,11 +191,16 @@ class Ledger:
         length = fair // table.batch * table.batch if is_dealt_evenly else int(_FAIR_SHARE * fair)
         window = got.first([length] * len(got.sizes))
         surely, whole = window.against(due), with_slack(got.against(due), got, self.policy)
-        at_most = surely if is_dealt_evenly else got.first([fair] * len(got.sizes)).against(due)
+        wider = window if is_dealt_evenly else got.first([fair] * len(got.sizes))
+        at_most = wider.against(due)
         # A reader with a small share may have begun again even so.
         early = min(window.own_repeats, surely.repeated.low)
         repeated = Bounds(surely.repeated.low - early, at_most.repeated.high, at_most.repeated.doubt or _PASSES_BLUR)
-        lost = Bounds(whole.lost.low, max(whole.lost.high, at_most.lost.high), at_most.lost.doubt or _PASSES_BLUR)
+        # Units of a second pass would hide a loss. Of those, about one for each reader is its own repeat.
+        hidden = wider.own_repeats * len(got.sizes)
+        lost = Bounds(
+            whole.lost.low, max(whole.lost.high, at_most.lost.high + hidden), at_most.lost.doubt or _PASSES_BLUR
+        )
         if not (length and min(got.sizes, default=0) >= 2 * fair and got.has_every_reader_begun_again()):
             repeated, lost = repeated.left_open(UNREAD), Bounds(0, lost.high, UNREAD)
         allowed = 0 if is_dealt_evenly else min(got.tail - 1, int(_MOST_SLACK * len(window))) + got.noise
