@@ -164,6 +164,7 @@ def collect_tests() -> list[Test]:
     collector = type("Collector", (), {"pytest_itemcollected": lambda self, item: items.append(item)})
     if pytest.main([str(TESTS), "--collect-only", "-qqq", "--assert=plain", "-p", "no:cacheprovider"], [collector()]):
         sys.exit("The tests could not be collected.")
+    items = [item for item in items if not hasattr(item.obj, "hypothesis")]  # A search would outlast the alarm.
     calls = [partial(item.obj, **getattr(item, "callspec", SimpleNamespace(params={})).params) for item in items]
     return [Test(item.path.stem, call, lines_reached(call)) for item, call in zip(items, calls, strict=True)]
 

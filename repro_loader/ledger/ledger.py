@@ -196,8 +196,8 @@ class Ledger:
         # A reader with a small share may have begun again even so.
         early = min(window.own_repeats, surely.repeated.low)
         repeated = Bounds(surely.repeated.low - early, at_most.repeated.high, at_most.repeated.doubt or _PASSES_BLUR)
-        # Units of a second pass would hide a loss. Of those, about one for each reader is its own repeat.
-        hidden = wider.own_repeats * len(got.sizes)
+        # Units of a second pass would hide a loss. Like the data's own copies, one in so many stays with its reader.
+        hidden = max(0, wider.own_repeats * len(got.sizes) - due.own_repeats)
         lost = Bounds(
             whole.lost.low, max(whole.lost.high, at_most.lost.high + hidden), at_most.lost.doubt or _PASSES_BLUR
         )
