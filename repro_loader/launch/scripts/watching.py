@@ -314,10 +314,7 @@ class Watcher:
             return iterator
 
         if getattr(_thread, "current", None):
-            iterator = start()
-            if here.scenario.workers:  # The sampler has then shuffled already, before the first batch is asked for.
-                note_rank_draws()
-            return iterator
+            return start()
         fresh = WatchedPass(self, source)
         self._make_way_for(fresh)
         return original(source) if self.is_through else _Iterator(fresh.begin(start), fresh)
