@@ -51,7 +51,7 @@ def judge(evidence: Evidence) -> Statements:
     if not whole:
         errors = [failure.error for trace in runs for failure in trace.of(Failure)]
         reason = f"the pipeline did not run with devices: {errors[0]}" if errors else "no run with devices ended"
-        yield from (Unexamined(name, reason) for name in (finding.name for finding in CHECK.findings))
+        yield from (Unexamined(name, reason) for name in CHECK.names)
         return
     used = [trace for trace in whole if trace.of(DeviceUse)]
     if used:

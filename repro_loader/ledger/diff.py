@@ -113,3 +113,8 @@ class Diff:
 
 def diff(expected: Column, observed: Column) -> Diff:
     return Diff(expected, observed)
+
+
+def begin_alike(one: Column, other: Column) -> bool:
+    """Tell whether the shorter of the two is the start of the longer."""
+    return np.array_equal(one[: len(other)], other[: len(one)])

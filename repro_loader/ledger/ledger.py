@@ -192,7 +192,7 @@ class Ledger:
         window = got.first([length] * len(got.sizes))
         surely, whole = window.against(due), with_slack(got.against(due), got, self.policy)
         wider = window if is_dealt_evenly else got.first([fair] * len(got.sizes))
-        at_most = wider.against(due)
+        at_most = surely if wider is window else wider.against(due)
         # A reader with a small share may have begun again even so.
         early = min(window.own_repeats, surely.repeated.low)
         repeated = Bounds(surely.repeated.low - early, at_most.repeated.high, at_most.repeated.doubt or _PASSES_BLUR)

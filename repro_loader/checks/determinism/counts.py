@@ -23,7 +23,7 @@ from repro_loader.checks.outcomes import Blind, Circumstance, Statement, Stateme
 from repro_loader.history.events import Devices, DeviceUse, Fetch
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import Column
-from repro_loader.ledger.diff import among, diff
+from repro_loader.ledger.diff import among, begin_alike, diff
 from repro_loader.ledger.identity import PASS_A_KEY
 from repro_loader.ledger.samples import Samples
 from repro_loader.ledger.views import is_drawn_from
@@ -164,11 +164,9 @@ def _is_random(evidence: Evidence, runs: list[Trace], path: str) -> bool:
 
 
 def _same_batches(expected: Samples, observed: Samples) -> bool:
-    for one, other in zip(_by_rank(expected), _by_rank(observed), strict=True):
-        if not np.array_equal(one[: len(other)], other[: len(one)]):
-            return False
-    sizes = zip(expected.table.shares, observed.table.shares, strict=True)
-    return all(np.array_equal(a.sizes[: len(b.sizes)], b.sizes[: len(a.sizes)]) for a, b in sizes)
+    orders = zip(_by_rank(expected), _by_rank(observed), strict=True)
+    shares = zip(expected.table.shares, observed.table.shares, strict=True)
+    return all(begin_alike(*pair) for pair in orders) and all(begin_alike(a.sizes, b.sizes) for a, b in shares)
 
 
 def _by_rank(samples: Samples) -> list[Column]:
@@ -182,7 +180,7 @@ def _is_dealt_out(expected: Samples, observed: Samples) -> bool:
         for one in _global_orders(expected)
         for other in (*_global_orders(observed), _by_rank(observed)[-1])
     ]
-    return any(np.array_equal(one[: len(other)], other[: len(one)]) for one, other in orders)
+    return any(begin_alike(one, other) for one, other in orders)
 
 
 def _global_orders(samples: Samples) -> Iterator[Column]:

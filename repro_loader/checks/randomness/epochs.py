@@ -27,7 +27,7 @@ from repro_loader.history.passes import View
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import INDEX, Column
 from repro_loader.ledger import chance
-from repro_loader.ledger.diff import diff, distinct
+from repro_loader.ledger.diff import begin_alike, diff, distinct
 from repro_loader.ledger.samples import Samples
 from repro_loader.ledger.table import Table
 from repro_loader.ledger.views import is_drawn_from
@@ -197,7 +197,7 @@ def _is_reordered(evidence: Evidence, trace: Trace, other: Trace) -> bool:
     change = diff(first.names, second.names)
     if first.closed and second.closed:
         return change.moved and change.surplus < first.tail
-    return not np.array_equal(first.names[: len(second)], second.names[: len(first)]) and not is_drawn_from(trace)
+    return not begin_alike(first.names, second.names) and not is_drawn_from(trace)
 
 
 def _has_shuffled_indices(trace: Trace) -> bool:
