@@ -206,9 +206,11 @@ class Ledger:
         allowed = 0 if is_dealt_evenly else min(got.tail - 1, int(_MOST_SLACK * len(window))) + got.noise
         # Shares of a stream may be so unequal that one reader is well into its second pass.
         may_repeat = Bounds(allowed, allowed if is_dealt_evenly else max(allowed, _MOST_SLACK * len(window)))
-        return whole.but(
-            lost=lost, repeated=repeated, repeats=surely.repeats, basis=Basis.FIRST_PASS, may_repeat=may_repeat
-        )
+        # The pass's end is only estimated, so a loss that is a large part of it is not known to be a tail.
+        is_short = not is_dealt_evenly and whole.may_lose.low > _MOST_SLACK * len(due) + got.noise
+        may_lose = whole.may_lose._replace(low=allowed) if is_short else whole.may_lose
+        account = whole.but(lost=lost, repeated=repeated, repeats=surely.repeats, basis=Basis.FIRST_PASS)
+        return account.but(may_lose=may_lose, may_repeat=may_repeat)
 
     def _of_readers(self, trace: Trace, got: Entry, usual: Entry) -> Account:
         """An endless stream is judged on what was read. A long one could still go wrong in the rest."""
