@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.machinery import PathFinder
+from types import ModuleType
 from typing import Any
 
 
@@ -51,6 +52,15 @@ class Patches(ExitStack):
         if not isinstance(owner, type):
             replacement.__module__, replacement.__qualname__ = owner.__name__, name
         self.set(owner, name, replacement)
+
+    def wrap_everywhere(self, module: Any, name: str, around: Callable[..., Any]) -> None:
+        """Like `wrap`, also for the modules that have imported the function by name before the run began."""
+        original = getattr(module, name)
+        self.wrap(module, name, around)
+        for holder in list(sys.modules.values()):
+            names = object.__getattribute__(holder, "__dict__") if issubclass(type(holder), ModuleType) else {}
+            for alias in [alias for alias, value in list(names.items()) if value is original]:
+                self.set(holder, alias, getattr(module, name))
 
     def after_import(self, name: str, act: Callable[[Any], object]) -> None:
         """Call `act(module)` now, or whenever someone else imports the module."""

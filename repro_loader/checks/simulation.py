@@ -9,11 +9,13 @@ from repro_loader.settings.perturbations import GiveDevices, HideDevices, Rerun,
 
 
 def is_the_simulations(evidence: Evidence, trace: Trace) -> bool:
-    """An error that also comes without simulated devices is the user's."""
-    failure = trace.of(Failure)[0]
-    if failure.kind == "against-cuda" or not any(event.simulated for event in trace.of(Devices)):
+    """An error that also comes without simulated devices, and with a real model, is the user's."""
+    failure, is_simulated = trace.of(Failure)[0], any(event.simulated for event in trace.of(Devices))
+    if failure.kind == "against-cuda" or not (is_simulated or trace.scenario.hollow):
         return False
-    twin = trace.scenario.without(GiveDevices).but(simulate=False)
+    if trace.scenario.hollow and failure.is_apart_from_devices:  # A real model is too costly just to confirm that.
+        return False
+    twin = trace.scenario.without(GiveDevices).but(simulate=False, hollow=0)
     twin = twin if twin.has(Scout) else twin.plus(HideDevices())
     if (without := evidence.ask(twin)) and without.has_batches:  # A script may also just exit for the lack of a GPU.
         return True

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from repro_loader.cli.display import show_report, show_text, showing_progress
+from repro_loader.cli.launch_lines import script_of
 from repro_loader.errors import ReproLoaderError, UsageError
 from repro_loader.launch.host.interruption import interruption
 from repro_loader.launch.host.runner import Progress
@@ -26,7 +27,6 @@ from repro_loader.search.replaying import replay
 from repro_loader.search.scripts import investigate_script
 from repro_loader.settings.config import read_config
 from repro_loader.settings.options import Options, flags
-from repro_loader.settings.script import Script
 
 _NO_VERDICT, _SIGNALLED, _INTERRUPTED = 2, 128, 130
 
@@ -55,9 +55,14 @@ def _parser() -> argparse.ArgumentParser:
     run = command(
         "run", _run, "run an unmodified training script as torchrun would, and check each loader that it uses"
     )
-    run.usage = "%(prog)s [OPTIONS] (SCRIPT.py | -m MODULE) [ARGS...]"
+    run.usage = "%(prog)s [OPTIONS] (SCRIPT.py | -m MODULE | COMMAND) [ARGS...]"
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    run.add_argument("script", metavar="SCRIPT.py", nargs=argparse.REMAINDER, help="what follows is passed on to it")
+    run.add_argument(
+        "script",
+        metavar="SCRIPT.py",
+        nargs=argparse.REMAINDER,
+        help="or a console command, or a line of torchrun or accelerate launch; what follows is passed on to it",
+    )
     fuzz = command("fuzz", _fuzz, "search for a failing size, rank count or timing, and shrink it")
     fuzz.add_argument("target", metavar="TARGET", help="a factory; its int, bool and Literal parameters are drawn")
     fuzz.add_argument("--examples", metavar="N", help="the most examples to try, shrinking included")
@@ -96,12 +101,9 @@ def _fuzz(arguments: argparse.Namespace) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     words = [*(arguments.module or ()), *arguments.script]
-    # As with `python`, a `--` before the script ends our options. One right after it is not the script's either.
+    # As with `python`, a `--` before the script ends our options.
     words = words[1:] if words[:1] == ["--"] else words
-    if not words:
-        raise UsageError("name a SCRIPT.py or -m MODULE (see repro-loader run --help)")
-    passed_on = words[2:] if words[1:2] == ["--"] else words[1:]
-    script, options = Script(words[0], tuple(passed_on), arguments.module is not None), _options(arguments)
+    script, options = script_of(words, is_module=arguments.module is not None), _options(arguments)
     with interruption.expected():
         return _report(arguments, lambda progress: investigate_script(script, options, progress=progress))
 

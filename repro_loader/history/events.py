@@ -172,7 +172,36 @@ class OwnWorkers(Event):
 
 
 class DataParallel(Event):
-    """The model was wrapped for data parallelism."""
+    """The model's gradients are averaged over ranks."""
+
+    ranks: list[int] = field(default_factory=list)  # this rank's partners in that, where they are known
+
+
+class ModelParallel(Event):
+    """These ranks hold parts of one model, or of one sequence, and so must be given the same batches."""
+
+    ranks: list[int]
+
+
+class Mesh(Event):
+    shape: list[int]
+    needed_ranks: int
+
+
+class LargeModel(Event):
+    """The run was ended while it built a model that is too large to be real."""
+
+
+class BuiltModel(Event):
+    parameters: int
+    was_read: bool = False  # it is hollow, and numbers were made up for the script
+    has_skipped_draws: bool = False  # it is hollow, and a real one would have moved torch's global generator
+
+
+class NextFile(Event):
+    """A reader went on from one file of its data to another."""
+
+    batches: int  # of this pass, before that
 
 
 class ToleratesUnevenRanks(Event):
@@ -426,6 +455,9 @@ class Swallowed(NamedTuple):
     message: str
 
 
+FILE = "file"  # among the origins of a sample
+
+
 class Read(Event):
     """One sample was loaded, and its code was followed."""
 
@@ -438,6 +470,8 @@ class Read(Event):
     shown: dict[str, str]
     blank: list[str]  # the fields that are None, or an array of one value
     volume: int
+    # The first file that was opened for it, and its index in each dataset within the loader's, by that one's id.
+    origins: dict[str, str] = field(default_factory=dict)
 
 
 class Cell(NamedTuple):

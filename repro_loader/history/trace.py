@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from repro_loader.history.events import (
     Batch,
     Built,
+    DataParallel,
     DeviceUse,
     EpochEnd,
     EpochStart,
@@ -23,6 +24,7 @@ from repro_loader.history.events import (
     Imports,
     Loader,
     LockWait,
+    ModelParallel,
     NoSuchDevice,
     Placed,
     ProbeFailed,
@@ -33,6 +35,7 @@ from repro_loader.history.events import (
     WriteRefused,
     Yielded,
 )
+from repro_loader.history.groups import groups_in
 from repro_loader.history.passes import Pass, arrange
 from repro_loader.history.storage import History
 from repro_loader.settings.layout import Layout
@@ -52,6 +55,8 @@ _OF_THE_RUN = (
     Saved,
     Footprint,
     WriteRefused,
+    DataParallel,
+    ModelParallel,
 )
 
 
@@ -70,7 +75,7 @@ class Trace:
 
     def __init__(self, history: History) -> None:
         self.scenario, self.seconds, self.output = history.scenario, history.seconds, history.output
-        self.layout = Layout.of(self.scenario, history.groups)
+        self.layout = Layout.of(self.scenario, _groups_of(history))
         self.subject = ""  # tells apart the pipelines of one report
         self.findings: dict[str, str] = {}  # those that it shows, each "error", "warning" or "allowed"
         self._of_passes = [event for event in history.events if _is_of_a_pass(event)]
@@ -216,6 +221,12 @@ class Trace:
         starts = self._starts.get(event.rank, [])
         passed = bisect_right(starts, event.time, key=lambda start: start.time)
         return starts[passed - 1].epoch if passed else 0
+
+
+def _groups_of(history: History) -> Sequence[int]:
+    """Groups that the user has declared go before those that a script shows."""
+    are_declared = len(set(history.groups)) < len(history.groups)
+    return history.groups if are_declared else groups_in(history.events, history.scenario.ranks) or history.groups
 
 
 def _is_of_a_pass(event: Event) -> bool:

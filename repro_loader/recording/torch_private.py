@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import copy
+import functools
 import multiprocessing
 import sys
 from abc import ABCMeta
@@ -15,12 +16,16 @@ from typing import Any
 
 import torch
 from torch.utils import data
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, dataloader, get_worker_info
 
 from repro_loader.patching import Patches
 
 PARSE_TO = getattr(torch._C._nn, "_parse_to", None)  # reads the arguments of `Module.to`
 
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+without_torch_functions = torch._C.DisableTorchFunction
+_CPU = torch.device("cpu")
 Around = Callable[[Callable[[], Any]], Any]  # runs around each `next` of a pass
 
 _FETCHERS = ("_utils.fetch._MapDatasetFetcher", "_utils.fetch._IterableDatasetFetcher")
@@ -200,6 +205,83 @@ def hook_device_names(patches: Patches, replace: Callable[[Any], Any]) -> None:
         torch.serialization, "default_restore_location", lambda real, storage, place: real(storage, replace(place))
     )
     patches.wrap(_device.DeviceContext, "__init__", lambda real, context, device: real(context, replace(device)))
+    patches.set(torch.storage._StorageBase, "cuda", lambda storage, *args, **kwargs: storage)
+    patches.set(torch.TypedStorage, "cuda", lambda storage, *args, **kwargs: storage)
+
+
+class _Drawing(TorchDispatchMode):
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._generator = generator
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first call imports the compiler.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("generator") is None and (overload := _with_a_generator(func)):
+            return overload(*args, **{**kwargs, "generator": self._generator})
+        return func(*args, **kwargs)
+
+
+@functools.cache
+def _with_a_generator(operator: Any) -> Any:
+    """Return the form of a random operator that has the same arguments and a keyword for a generator."""
+
+    def arguments(overload: Any) -> list[str]:
+        return [f"{each.name} {each.type}" for each in overload._schema.arguments if each.name != "generator"]
+
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return None
+    forms = [getattr(operator.overloadpacket, name) for name in operator.overloadpacket.overloads()]
+    takers = (form for form in forms if any(a.name == "generator" and a.kwarg_only for a in form._schema.arguments))
+    return next((form for form in takers if arguments(form) == arguments(operator)), None)
+
+
+def drawing_from(generator: torch.Generator) -> Any:
+    """Return a context manager in which this thread draws from `generator` in place of the global one."""
+    return _Drawing(generator)
+
+
+def wrapper_of(kind: type, shape: Any, stride: Any, dtype: torch.dtype, requires_grad: bool) -> Any:
+    """Return a tensor of this subclass that has no memory."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    return make(kind, shape, strides=stride, dtype=dtype, device=_CPU, requires_grad=requires_grad)
+
+
+def schema_of(operator: Any) -> tuple[list[Any], list[Any]]:
+    """Return its arguments and its results."""
+    return operator._schema.arguments, operator._schema.returns
+
+
+def holder_of(parameter: torch.nn.Parameter) -> torch.nn.Module:
+    """Return a module with this parameter, which no hook has seen."""
+    holder = torch.nn.Module()
+    holder._parameters["weight"] = parameter
+    return holder
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def keep_batch_norm_local(patches: Patches) -> None:
+    """Its synchronised form has no kernel for the CPU."""
+    patches.set(torch.nn.SyncBatchNorm, "forward", torch.nn.modules.batchnorm._BatchNorm.forward)
+    patches.set(torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *args: None)
+
+
+def around_backward_passes(patches: Patches, make_context: Callable[[], Any]) -> None:
+    def run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with make_context():
+            return original(*args, **kwargs)
+
+    patches.wrap(torch.autograd, "_engine_run_backward", run_backward)
+
+
+def hook_module_calls(patches: Patches, call_module: Callable[..., Any]) -> None:
+    patches.wrap(torch.nn.Module, "_call_impl", call_module)
 
 
 def hook_training(patches: Patches, call_module: Callable[..., Any], note_backward: Callable[[], None]) -> None:
@@ -209,8 +291,13 @@ def hook_training(patches: Patches, call_module: Callable[..., Any], note_backwa
         note_backward()
         return original(*args, **kwargs)
 
-    patches.wrap(torch.nn.Module, "_call_impl", call_module)
+    hook_module_calls(patches, call_module)
     patches.wrap(torch.autograd, "_engine_run_backward", run_backward)
+
+
+def is_in_a_layers_backward() -> bool:
+    """Tell whether a `Function` of the user's is running backward, as opposed to a hook on a gradient or the loop."""
+    return isinstance(torch._C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
 
 
 def skip_backward_passes(patches: Patches) -> None:
@@ -253,10 +340,8 @@ def live_workers_set_aside(loader: Any) -> Iterator[None]:
 
 
 def override_workers(loader: DataLoader[Any], workers: int) -> None:
-    """Give a finished loader another worker count, and the process's default start method."""
+    """Give a finished loader another worker count. A start method that it asks for stays."""
     vars(loader).update(num_workers=workers, prefetch_factor=(loader.prefetch_factor or 2) if workers else None)
-    context = loader.multiprocessing_context
-    if not workers or type(context).__module__.startswith("multiprocessing."):  # MONAI has one that makes threads.
-        loader.multiprocessing_context = None
     if not workers:
+        loader.multiprocessing_context = None
         vars(loader).update(persistent_workers=False, timeout=0)

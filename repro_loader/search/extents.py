@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from repro_loader.history.events import Built, EpochStart, Imports, JoinedGroup
+from repro_loader.history.events import Built, EpochStart, Imports, JoinedGroup, Loader, NextFile
 from repro_loader.history.passes import View
 from repro_loader.history.trace import Trace
 from repro_loader.ledger.diff import distinct
 from repro_loader.ledger.table import Table
 from repro_loader.ledger.tokens import Tokens
+from repro_loader.settings.limits import batches_across_a_change_of_file
 from repro_loader.settings.profiles import DETAILED_SAMPLES
 from repro_loader.settings.scenario import Extent
 
@@ -34,6 +35,11 @@ def extents_for(scout: Trace, chosen: int | None, most_workers: int) -> Extents:
     """`chosen` is the user's `max_batches`."""
     extents, building = _extents(scout, chosen, most_workers), _seconds_building(scout)
     read = scout.epochs[0][0].read if scout.epochs else 0
+    if not chosen and scout.truncated and all(loader.stream for loader in scout.of(Loader)):
+        for change in scout.of(NextFile)[:1]:
+            across = min(read, batches_across_a_change_of_file(change.batches))
+            if across > extents.whole.last_batch:
+                extents.whole = extents.whole._replace(skim=across)
     reading = 2 * min(read, extents.whole.last_batch) * _seconds_each(scout)
     extents.costly = extents.costly or (building >= _SLOW_BUILD_SECONDS and scout.built.kind != "script")
     extents.seconds = building + reading

@@ -10,6 +10,7 @@ from repro_loader.history.streams import TRAIN, Stream, Streams
 from repro_loader.history.trace import Trace
 from repro_loader.launch.host.runner import Runner
 from repro_loader.settings.scenario import Scenario
+from repro_loader.settings.script import Script
 
 
 @dataclass
@@ -25,6 +26,7 @@ class ScriptTrace:
 class ScriptRuns:
     def __init__(self, runner: Runner) -> None:
         self.runner, self.streams = runner, Streams()
+        self.script: Script = runner.target
         self.made: dict[Scenario, ScriptTrace] = {}
 
     def make(self, scenarios: Iterable[Scenario]) -> list[ScriptTrace]:

@@ -1,12 +1,14 @@
 """Find out how to run a script, from a few runs of its real loop.
 
-The survey settles whether the script takes simulated devices, whether it starts its own ranks, how long it must go on
-to reach each loader, and whether the other runs can do without its training steps.
+The survey settles whether the script takes simulated devices, whether its model is hollow, which rank counts it takes
+and whether it starts them itself, how long it must go on to reach each loader, and whether the other runs can do
+without its training steps.
 """
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from repro_loader.checks.evidence import Evidence
@@ -15,6 +17,7 @@ from repro_loader.checks.ranks import SINGLE_GPU
 from repro_loader.history.events import (
     Failure,
     JoinedGroup,
+    LargeModel,
     PassCut,
     PassOf,
     ScriptEnded,
@@ -25,15 +28,16 @@ from repro_loader.history.passes import View
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import INDEX
 from repro_loader.ledger.table import Table
+from repro_loader.search import model_choice, rank_counts
 from repro_loader.search.planning import SCOUT_BATCHES, Matrix
 from repro_loader.search.script_runs import ScriptRuns, ScriptTrace, has_equal_ranks
-from repro_loader.settings.names import MISSING, OVERLAP
+from repro_loader.settings.names import FAMILY_OF, MISSING, OVERLAP
 from repro_loader.settings.options import Options
 from repro_loader.settings.perturbations import Scout
 from repro_loader.settings.scenario import Scenario
 from repro_loader.wording import counted
 
-_MOST_EXTRA_PASSES = 200  # passes
+_MOST_EXTRA_PASSES = 1000
 # One rank stops its loop by the clock. Several must stop at the same step.
 _STEPS_OF_SEVERAL_RANKS = 64
 _STEPS_WITHOUT_A_LOADER = 8
@@ -45,29 +49,38 @@ class Survey:
     base: Scenario | None = None  # None if no run got to any data
     failed: list[Scenario] = field(default_factory=list)  # the runs that the checks must still judge
     statements: list[Statement] = field(default_factory=list)
+    chooses_ranks: bool = False  # the user has given no counts
+    hollow: int = 0  # as in a scenario
 
 
 def survey(runs: ScriptRuns, options: Options) -> Survey:
-    found = Survey(options)
-    if not (first := _first_run(runs, found)):
+    found = Survey(options, chooses_ranks=not options.ranks, hollow=int(options.model == "hollow"))
+    if not (first := _first_run(runs, found)) or not (first := _with_a_fitting_model(runs, found, first)):
         return found
-    scenario = first.run.scenario
+    scenario = first.run.scenario.but(stops_if_large=False)
+    found.statements += model_choice.remarks(first)
     cuts = [cut.batches for trace in first.training.values() for cut in trace.of(PassCut)]
     extra_passes = max(each.extra_passes for trace in first.streams.values() for each in trace.of(PassOf))
     has_no_loader = any(not stream.has_loader for stream in first.training)
     length = _STEPS_WITHOUT_A_LOADER if has_no_loader else min(cuts, default=scenario.extent.max_batches)
     wider = _on_several_ranks(runs, found, scenario.but(extra_passes=extra_passes, max_batches=length))
     real = wider or first
+    if found.chooses_ranks and not _starts_its_ranks(runs):
+        found.options, notes = rank_counts.settle(runs, found.options, first.run, real.run)
+        found.statements += notes
     epochs = max(len(trace.epochs) for run in (first, real) for trace in (run.training or run.streams).values())
     if has_no_loader:
         steps = 0
-    elif _needs_no_loop(runs, real, real.run.scenario.but(steps=1, extra_passes=extra_passes, max_batches=length)):
+    elif _needs_no_loop(
+        runs, real, real.run.scenario.but(stops_if_large=False, steps=1, extra_passes=extra_passes, max_batches=length)
+    ):
         steps = 1
     else:
         steps = scenario.steps or min(cuts, default=0)
     found.base = found.options.scenario(
         start=scenario.start,
         simulate=scenario.simulate,
+        hollow=scenario.hollow,
         spawns=_starts_its_ranks(runs),
         epochs=min(epochs, scenario.epochs),
         steps=steps,
@@ -75,8 +88,10 @@ def survey(runs: ScriptRuns, options: Options) -> Survey:
     )
     if has_no_loader:  # Its workers, if it has any, are not ours to count.
         found.options = dataclasses.replace(found.options, workers=found.options.workers or (0,))
-    if not first.run.of(ScriptEnded) and first.streams.keys() == first.training.keys():
-        found.statements.append(Note("No evaluation was seen before the script was ended; a later one is not checked."))
+    if not first.run.of(ScriptEnded):
+        unseen = "No evaluation was seen before the script was ended; a later one is not checked."
+        later = "The script was ended before its own end; a loader that it first uses later is not checked."
+        found.statements.append(Note(unseen if first.streams.keys() == first.training.keys() else later))
     if found.base.spawns:
         found.statements.append(Note("The script starts its own ranks, which here share one node and one hash seed."))
     return found
@@ -104,29 +119,68 @@ def _attempt(runs: ScriptRuns, scenario: Scenario) -> ScriptTrace | None:
 def _first_run(runs: ScriptRuns, found: Survey) -> ScriptTrace | None:
     """Try the smallest counts, then workers, then more ranks, until the script gets to its data."""
     smallest, *others = _shapes(found.options)
-    with_workers = [each for each in others if each.ranks == smallest.ranks][:1]
-    with_ranks = [each for each in others if each.ranks > smallest.ranks][:1]
-    for shape in (smallest, *with_workers, *with_ranks):
+    shapes = [smallest, *[each for each in others if each.ranks == smallest.ranks][:1]]
+    shapes += [each for each in others if each.ranks > smallest.ranks][:1]
+    for shape in shapes:
         scenario = shape.but(simulate=True, extra_passes=_MOST_EXTRA_PASSES).plus(Scout())
         scenario = scenario.but(max_batches=min(shape.extent.max_batches, SCOUT_BATCHES))
-        if not (made := _attempt(runs, scenario.but(steps=0 if shape.ranks == 1 else _STEPS_OF_SEVERAL_RANKS))):
+        tried = list(_tries(runs, found, scenario.but(steps=0 if shape.ranks == 1 else _STEPS_OF_SEVERAL_RANKS)))
+        if not tried:
             return None
-        counts = {each.count for each in made.run.of(StartsRanks)} - {shape.ranks}
+        counts = {each.count for each in tried[0].run.of(StartsRanks)} - {shape.ranks}
         if counts and not any(isinstance(each, Note) for each in found.statements):
             found.options = dataclasses.replace(found.options, ranks=(count := counts.pop(),), nodes=None)
             found.statements.append(Note(f"The script always starts {counted(count, 'rank')}, so no other count ran."))
             return _first_run(runs, found)
-        tried = [made]
-        if any(not failure.kind for failure in made.run.of(Failure)):
-            tried += filter(None, [_attempt(runs, made.run.scenario.but(simulate=False))])
         if tried[-1].run.completed and tried[-1].streams:
             found.failed = [each for each in found.failed if not runs.made[each].run.completed]
             found.failed += [each.run.scenario for each in tried[:-1]]
             if shape.ranks > smallest.ranks:
-                ranks = {each.ranks for each in others if each.ranks >= shape.ranks}
+                ranks = {each.ranks for each in (shape, *others) if each.ranks >= shape.ranks}
                 found.options = dataclasses.replace(found.options, ranks=tuple(sorted(ranks)))
             return tried[-1]
         found.failed += [each.run.scenario for each in tried]
+        if (
+            shape is shapes[-1]
+            and found.chooses_ranks
+            and (more := rank_counts.wanted_after(tried[0].run, runs.script))
+        ):
+            shapes.append(smallest.but(ranks=more))
+    return None
+
+
+def _tries(runs: ScriptRuns, found: Survey, scenario: Scenario) -> Iterator[ScriptTrace]:
+    """Yield runs of one shape, each without another of the stand-ins, until one does not fail for an unknown reason."""
+    may_choose = found.options.model == "auto"
+    made = _attempt(runs, scenario.but(hollow=found.hollow, stops_if_large=may_choose and not found.hollow))
+    if made and made.run.of(LargeModel):
+        found.hollow = 1
+        made = _attempt(runs, scenario.but(hollow=1))
+    if not made:
+        return
+    yield made
+    failed = made.run.scenario
+    unexplained = [failure for failure in made.run.of(Failure) if not failure.kind]
+    if not unexplained or (failed.hollow and unexplained[0].is_apart_from_devices):
+        return
+    for other in (failed.but(simulate=False), *([failed.but(hollow=0)] if failed.hollow and may_choose else [])):
+        if again := _attempt(runs, other):
+            yield again
+            if again.run.completed and again.streams:
+                return
+
+
+def _with_a_fitting_model(runs: ScriptRuns, found: Survey, first: ScriptTrace) -> ScriptTrace | None:
+    """Return the first run, or one with the real model if the data depends on what that computes."""
+    if not first.run.scenario.hollow or not model_choice.data_depends_on_it(runs, first):
+        return first
+    real = _attempt(runs, first.run.scenario.but(hollow=0)) if found.options.model == "auto" else None
+    if real and real.run.completed and real.streams:
+        found.statements.append(Note("The script's data depends on what its model computes."))
+        return real
+    why = next((failure.error for failure in real.run.of(Failure)), "it did not end") if real else "--model=hollow"
+    reason = f"the data depends on what the model computes, and the real one cannot be used: {why}"
+    found.statements += [Blind(name, reason) for name in FAMILY_OF]
     return None
 
 
@@ -136,7 +190,7 @@ def _on_several_ranks(runs: ScriptRuns, found: Survey, first: Scenario) -> Scrip
     ranks = next((each.ranks for each in _shapes(options) if each.ranks > first.ranks), None)
     if ranks is None or not (made := _attempt(runs, first.but(ranks=ranks))):
         return None
-    is_alone = not (options.ranks or options.nodes or _is_distributed(made))
+    is_alone = not (options.ranks or options.nodes or _is_distributed(made) or runs.script.ranks_per_node > 1)
     failures = made.run.of(Failure)
     if is_alone and first.ranks == 1 and (failures or all(map(has_equal_ranks, made.streams.values()))):
         # Copies of a single-process script would only get in each other's way.

@@ -11,4 +11,10 @@ MAX_SWEPT = 20_000_000  # ids that one rank lists in one epoch
 MAX_ROWS = 4096  # that one batch is cut into
 CENSUSES = 4  # of what a process holds, at the end of a run; three rises in a row are no lazy start-up
 MAX_TOKENS = 20_000_000  # of a source, or that the ranks of a run record together
+LARGEST_REAL_MODEL = 10_000_000  # parameters; beyond them a step on one core takes seconds
 MAX_SOURCE_ITEMS = 1_000_000
+
+
+def batches_across_a_change_of_file(batches_before: int) -> int:
+    """Return how far to read. Several readers reach the change sooner, and are compared on their shares of as much."""
+    return batches_before + min(max(batches_before, 32), 256)

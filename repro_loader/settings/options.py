@@ -28,7 +28,7 @@ from repro_loader.settings.profiles import PROFILES
 from repro_loader.settings.scenario import USUAL_BATCHES, Extent, Scenario
 from repro_loader.wording import did_you_mean
 
-_OF_SCRIPTS = ("loader", "restart_args")
+_OF_SCRIPTS = ("loader", "restart_args", "model")
 
 # As text, these name something that the ranks load.
 NAMED_BY_FILE = ("setup", "source", "invariant")
@@ -120,6 +120,9 @@ class Options:
     loader: int | None = _option(None, whole(1, 10**6), "N", "check only the script's loader with this number")
     restart_args: str | None = _option(
         None, shell_words, "ARGS", "also restart the script from its checkpoint, with these arguments added"
+    )
+    model: str = _option(
+        "auto", one_of(("auto", "real", "hollow")), "KIND", "real, hollow (with no weights), or auto: hollow if large"
     )
     in_place: bool = _option(False, flag, "", "let the runs write to the real files")
 

@@ -73,6 +73,8 @@ class Scenario:
     # How it is launched.
     virtual: bool = False  # one process stands for all the ranks
     simulate: bool = False  # devices are simulated for the whole run, whatever the machine has
+    hollow: int = 0  # unless 0, a script's model has no weights, and this chooses the numbers that are read from it
+    stops_if_large: bool = False  # the run ends at a large model, to be made again with a hollow one
     spawns: bool = False  # the script is started once, and starts its ranks by itself
     steps: int = 0  # unless 0, a script's loop gets so many batches of each pass, and the harness reads the rest
     extra_passes: int = 0  # that a script goes on for after the last epoch, to reach loaders that it uses only late

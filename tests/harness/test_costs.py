@@ -11,8 +11,8 @@ from harness_parts import Rows, check_named, found, judge, sharded
 from torch.utils.data import DataLoader
 
 from repro_loader import UsageError, check
+from repro_loader.launch import memory
 from repro_loader.launch.host import runner
-from repro_loader.launch.processes import memory
 from repro_loader.search import extents, planning
 from repro_loader.settings.perturbations import Join, ReverseListings
 

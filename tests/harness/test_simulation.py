@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -49,6 +50,82 @@ def test_queries_have_answers():
         assert torch.cuda.max_memory_allocated() == torch.cuda.memory_stats()["allocated_bytes.all.peak"] == 0
         assert len(torch.cuda.get_rng_state_all()) == 2
         assert torch.zeros(1, device="cuda", requires_grad=True).is_leaf
+
+
+def test_a_tensor_says_where_it_is():
+    with SimulatedDevices():
+        on_cpu, model = torch.ones(2, 2), torch.nn.Linear(2, 2).to(np.int64(1))
+        results = [x := on_cpu.cuda(1), model(x), *x.max(0), on_cpu.to(x), on_cpu.to(x.device), x.half(), model.weight]
+        model(x).sum().backward()
+        assert {(str(each.device), each.is_cuda) for each in (*results, model.bias.grad)} == {("cuda:1", True)}
+        assert not any(each.is_cuda for each in (on_cpu, x.cpu(), x.to("cpu"), x.to(on_cpu), on_cpu.pin_memory()))
+        torch.cuda.set_device(x.device)
+        assert on_cpu.type("torch.cuda.LongTensor").get_device() == torch.cuda.current_device() == 1
+
+
+def test_a_device_has_a_generator_of_its_own():
+    def draws():
+        x = torch.rand(64, device="cuda")
+        return torch.cat(
+            [x, torch.nn.functional.dropout(x), torch.randn_like(x), x.multinomial(2), x.clone().normal_()]
+        )
+
+    with SimulatedDevices():
+        torch.manual_seed(0)
+        before, saved_state, first = torch.get_rng_state(), torch.cuda.get_rng_state(), draws()
+        assert torch.equal(before, torch.get_rng_state())
+        assert not torch.equal(first, draws())
+        assert not torch.equal(first[:64], torch.rand(64))
+        torch.cuda.set_rng_state(saved_state)
+        assert torch.equal(first, draws())
+        torch.cuda.default_generators[0].manual_seed(1)
+        torch.manual_seed(0)
+        assert torch.equal(first, draws())
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.device = x.device
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * torch.full((), 2.0, device=ctx.device)
+
+
+def attend_efficiently(x):
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        return torch.nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3)
+
+
+def in_half_precision(x):
+    with torch.autocast("cuda", torch.bfloat16):
+        return torch.nn.Linear(2, 2).cuda()(x.bfloat16())
+
+
+@pytest.mark.parametrize(
+    "layer", [Doubled.apply, attend_efficiently, in_half_precision, lambda x: torch.nn.SyncBatchNorm(2).cuda()(x)]
+)
+def test_a_step_that_needs_a_gpu_is_taken(layer):
+    with SimulatedDevices():
+        x = torch.rand(2, 2, device="cuda", requires_grad=True)
+        layer(x).sum().backward()
+        torch.optim.Adam([x], capturable=True).step()
+        assert x.grad.isfinite().all()
+
+
+def test_what_scripts_ask_of_nccl():
+    def exchange(env):
+        with SimulatedDevices():
+            assert (dist.get_backend(), torch.get_device_module()) == ("nccl", torch.cuda)
+            group = dist.new_group(pg_options=dist.ProcessGroupNCCL.Options(is_high_priority_stream=True))
+            part, whole = torch.empty(1, 2).cuda(), torch.arange(4.0).view(2, 2).cuda() * (1 + 2 * env.rank)
+            dist.reduce_scatter_tensor(part, whole, dist.ReduceOp.AVG, group, async_op=True).get_future().wait()
+            dist.all_gather_into_tensor(whole, part[0], async_op=True).get_future().wait()
+            return whole.tolist()
+
+    assert run_on_ranks(exchange, ranks=2) == [[[0, 2], [4, 6]]] * 2
 
 
 def pad(x: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from repro_loader.checks.circumstances import FEW_IN_COMMON
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.outcomes import Blind, Held, Statement, Statements, Violated
 from repro_loader.checks.ranks import ignores_ranks
+from repro_loader.history.events import FILE, Read
 from repro_loader.history.passes import View
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import INDEX, KEY, Column, concatenated
@@ -25,6 +26,7 @@ from repro_loader.wording import counted
 _NAME = "shard-overlap"
 _WITNESSES = 3
 _NATURAL_SHARE = 0.05
+_SPLIT_ONCE = "Split the data once, with the same seed on every rank, and build both pipelines from that split."
 
 
 def judge(first: Evidence, second: Evidence, of_script: tuple[str, str] | None = None) -> Statements:
@@ -39,6 +41,8 @@ def judge(first: Evidence, second: Evidence, of_script: tuple[str, str] | None =
         yield Blind(_NAME, "no scenario ran for both pipelines")
         return
     by_rows = list(_judge_rows(first, second, pairs, of_script))
+    if of_script and all(isinstance(each, Blind) for each in by_rows):
+        by_rows = list(_judge_origins(first, second, of_script)) or by_rows
     first_text, second_text = (Tokens.of(trace, 0) for trace in pairs[0])
     if not first_text or not second_text:
         yield from by_rows
@@ -51,6 +55,29 @@ def judge(first: Evidence, second: Evidence, of_script: tuple[str, str] | None =
         yield Held(_NAME) if first_text.closed and second_text.closed else Blind(_NAME, UNREAD)
     else:
         yield from by_rows
+
+
+def _judge_origins(first: Evidence, second: Evidence, names: tuple[str, str]) -> Statements:
+    """Augmented samples are still known by their files, or by their places in a dataset that both loaders wrap."""
+    one, other = first.followed, second.followed
+    if not one or not other or one.scenario != other.scenario:
+        return
+    sides = [_origins(trace) for trace in (one, other)]
+    for source in sorted(sides[0].keys() & sides[1].keys(), reverse=True):
+        if common := sorted(sides[0][source] & sides[1][source]):
+            noun = "the file" if source == FILE else "the underlying dataset's sample"
+            witness = [f"{noun} {each} is in both" for each in common[:_WITNESSES]]
+            message = f"The {names[0]} and {names[1]} loaders have {counted(len(common), 'sample')} in common."
+            yield Violated(_NAME, message, [first.baseline], witness, fix=_SPLIT_ONCE)
+        else:
+            yield Blind(_NAME, UNREAD) if one.truncated or other.truncated else Held(_NAME)
+
+
+def _origins(trace: Trace) -> dict[str, set[str]]:
+    """Return those of each kind that every sample has one of its own of."""
+    reads = list({read.index: read for read in trace.of(Read) if read.rank == 0}.values())
+    found = {source: {read.origins.get(source, "") for read in reads} for read in reads[:1] for source in read.origins}
+    return {source: each for source, each in found.items() if len(each - {""}) == len(reads) > 1}
 
 
 def is_all_in(first: Evidence, second: Evidence) -> bool:
@@ -151,10 +178,9 @@ def _judge_pair(
     message = f"{subject} have {counted(len(distinct(common)), 'sample')} in common."
     if traces[0].scenario.seeding == "per-rank":
         message += " Ranks with different seeds disagree on the split: give it a generator of its own."
-    fix = "Split the data once, with the same seed on every rank, and build both pipelines from that split."
     may_be_natural = of_script and not identities[0].is_exact and len(common) < _NATURAL_SHARE * len(second)
     return Violated(
-        _NAME, message, [traces[0]], witness, circumstance=FEW_IN_COMMON if may_be_natural else None, fix=fix
+        _NAME, message, [traces[0]], witness, circumstance=FEW_IN_COMMON if may_be_natural else None, fix=_SPLIT_ONCE
     )
 
 

@@ -10,10 +10,11 @@ from repro_loader.checks.compare import pass_difference
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.outcomes import Blind, Circumstance, Held, Statements, Unexamined, Violated, held
 from repro_loader.checks.ranks import SINGLE_GPU, ignores_ranks
-from repro_loader.history.events import Hang, LoaderEnd, ToleratesUnevenRanks
+from repro_loader.history.events import Hang, LoaderEnd, ModelParallel, ToleratesUnevenRanks
 from repro_loader.history.passes import Pass
 from repro_loader.history.trace import Trace
 from repro_loader.ledger.account import UNREAD
+from repro_loader.settings.options import Options
 from repro_loader.wording import counted, listed
 
 _EXACT_COVERAGE = Circumstance(
@@ -26,12 +27,17 @@ _PARTIAL_BATCHES = Circumstance(
     condition="a stream's one partial batch per worker explains the difference",
     remark="Each worker ends on a partial batch of its own, which len() does not count.",
 )
+_INFERRED_GROUPS = Circumstance(
+    "warning",
+    condition="a script has no mesh, and the groups follow only from which ranks average their gradients",
+    remark="The groups were inferred from which ranks average their gradients; replicas= declares them.",
+)
 _RANKS_SHOWN = 8
 
 
 def judge(evidence: Evidence) -> Statements:
     single = ignores_ranks(evidence)
-    yield from evidence.in_each(evidence.plain, _replica_mismatch)
+    yield from evidence.in_each(evidence.plain, partial(_replica_mismatch, evidence.options))
     yield from evidence.in_each(evidence.plain, _wrong_length)
     is_harmless = single or any(evidence.events(ToleratesUnevenRanks))
     yield from evidence.in_each([] if is_harmless else evidence.plain, partial(_uneven, evidence))
@@ -79,15 +85,16 @@ def _uneven(evidence: Evidence, trace: Trace) -> Iterator[Violated]:
             )
 
 
-def _replica_mismatch(trace: Trace) -> Iterator[Violated]:
+def _replica_mismatch(options: Options, trace: Trace) -> Iterator[Violated]:
     for passes in trace.epochs[: 1 if trace.truncated else None]:
         for each in passes:
             first = passes[trace.layout.first_ranks[trace.layout.groups[each.rank]]]
             if first is not each and (difference := pass_difference(first, each)):
                 message = f"Ranks {first.rank} and {each.rank} form one model-parallel group but get different batches."
-                yield Violated(
-                    "replica-mismatch", message, [trace], difference.lines(f"rank {first.rank}", f"rank {each.rank}")
-                )
+                witness = difference.lines(f"rank {first.rank}", f"rank {each.rank}")
+                is_inferred = options.replicas == 1 and not trace.of(ModelParallel)
+                doubt = _INFERRED_GROUPS if is_inferred else None
+                yield Violated("replica-mismatch", message, [trace], witness, circumstance=doubt)
 
 
 def _wrong_length(trace: Trace) -> Iterator[Violated]:
@@ -122,7 +129,9 @@ CHECK = Check(
         FindingType(
             "replica-mismatch",
             meaning="The ranks of one tensor- or pipeline-parallel group get different batches.",
-            fix="Shard and seed by the data-parallel rank (env.data_rank, env.data_world_size), not by the global one.",
+            fix="Shard and seed by the data-parallel rank (env.data_rank, env.data_world_size), not by the global one. "
+            "On a mesh, that is the rank along its data-parallel axis.",
+            circumstances=(_INFERRED_GROUPS,),
             suspects=ORDER,
         ),
         FindingType(

@@ -125,13 +125,13 @@ def why_inapplicable(evidence: Evidence, trace: Trace) -> str | None:
         return f"a library's state could not be saved and restored ({first.error})"
     if scenario.has(Resume) and _has_no_state(evidence, first):
         return f"its state_dict is not usable ({first.error})"
-    if _only_confirms(evidence, trace) or (
-        scenario.simulate and fails_alike(trace, evidence.tried(scenario.but(simulate=False)))
-    ):
+    bare = evidence.tried(scenario.but(simulate=False)) if scenario.simulate else None
+    if _only_confirms(evidence, trace) or fails_alike(trace, bare):
         return ""
     if is_the_simulations(evidence, trace):
         call = f"`{first.call}` at {first.site}" if first.call else "one of its calls"
-        return f"the simulated devices may not cover {call} ({first.error})"
+        stand_ins = "the hollow model or the simulated devices" if scenario.hollow else "the simulated devices"
+        return f"{stand_ins} may not cover {call} ({first.error})"
     is_refused = _is_refused(evidence, trace)
     if first.kind != "pickling" and (scenario.has(Scout) or not is_refused) and needs_devices(evidence, trace):
         return "" if scenario.has(Scout) else f"it needs CUDA, and so had simulated devices ({first.error})"

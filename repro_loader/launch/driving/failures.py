@@ -12,7 +12,8 @@ from repro_loader.errors import UsageError
 from repro_loader.history.events import Failure, FailureKind
 from repro_loader.recording.callsite import origin, origin_of
 from repro_loader.recording.context import here
-from repro_loader.recording.devices.simulation import CannotPin
+from repro_loader.recording.devices.tensors import CannotPin
+from repro_loader.recording.models import hollow
 from repro_loader.settings.env import Skip
 
 _FRAME = re.compile(r'^ *File "(?P<file>[^"]+)", line (?P<line>\d+).*\n(?: {4}.*\n)*', re.MULTILINE)
@@ -75,11 +76,16 @@ def _is_a_raise(step: TracebackType) -> bool:
 
 
 def _is_apart_from_devices(error: BaseException) -> bool:
-    """A `raise` may answer what a device said, and compiled code or an import may need a real one."""
+    """A `raise` may answer what a device said, and compiled code or an import may need a real one.
+
+    A number that was made up for a hollow model may be no valid divisor, index or argument.
+    """
     steps = _frames(error)
     if any(_module(step) in _FETCHING for step in steps):
         return True
     if origin(steps[-1].tb_frame.f_code.co_filename) != "user" or _is_a_raise(steps[-1]):
+        return False
+    if hollow.numbers.were_read and isinstance(error, (ArithmeticError, LookupError, ValueError)):
         return False
     if isinstance(error, AttributeError):
         return origin_of(type(error.obj)) != "harness" and not isinstance(error.obj, (ModuleType, SimpleNamespace))
@@ -101,5 +107,8 @@ def _kind(error: BaseException, phase: str, summary: str) -> FailureKind:
     # torch refuses a combination of options, not a count of ranks or workers, so every such launch fails.
     if isinstance(error, ValueError) and origin(last.tb_frame.f_code.co_filename) == "torch":
         return ""
-    refused = _is_a_raise(last) and isinstance(error, (AssertionError, ValueError)) and phase in ("build", "restore")
+    # A script turns down a count of GPUs with any error of its own, or by exiting.
+    is_own = here.own_loop and origin(last.tb_frame.f_code.co_filename) == "user"
+    is_deliberate = _is_a_raise(last) and (is_own or isinstance(error, (AssertionError, ValueError)))
+    refused = (is_deliberate or (here.own_loop and isinstance(error, SystemExit))) and phase in ("build", "restore")
     return "refusal" if refused and not here.scenario.fuzzing else ""

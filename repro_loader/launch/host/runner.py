@@ -15,10 +15,10 @@ from repro_loader.errors import HarnessError, UsageError
 from repro_loader.history.events import Devices, Failure, Finished, Hang, Imports, Library, SectionVisit, SideEffect
 from repro_loader.history.storage import History, read_events
 from repro_loader.history.trace import Trace
+from repro_loader.launch import memory
 from repro_loader.launch.host import client
 from repro_loader.launch.host.interruption import Interrupted, interruption
 from repro_loader.launch.host.sandboxes import Sandboxes, leave_out_results, with_refusals_for_failures
-from repro_loader.launch.processes import memory
 from repro_loader.launch.processes.messages import Abort, Ended, Part, Start
 from repro_loader.launch.processes.ports import free_port
 from repro_loader.launch.targets.job import Job
@@ -71,7 +71,7 @@ class Runner:
     ) -> None:
         """With `virtual`, each run's one rank goes through those scenarios on virtual ranks."""
         self._options, self._progress, self._done = options, progress, 0
-        self._job = Job.pack(target, options, virtual)
+        self.target, self._job = target, Job.pack(target, options, virtual)
         self._servers: dict[int, client.Server] = {}
         self._libraries: list[Library] = []
         self._unsafe_libraries: frozenset[str] = frozenset()

@@ -36,6 +36,7 @@ from repro_loader.recording import hooks, install, self_test
 from repro_loader.recording.context import emit, here
 from repro_loader.recording.definitions import note_definition
 from repro_loader.recording.devices import visibility
+from repro_loader.recording.files.changes import file_changes
 from repro_loader.recording.files.imports import reporting_imports, tell_preloaded_libraries
 from repro_loader.recording.loading.invariant import uphold
 from repro_loader.recording.randomness import generator_kinds
@@ -54,6 +55,14 @@ from repro_loader.settings.perturbations import (
 )
 from repro_loader.settings.scenario import Scenario
 
+_OF_THE_AGENT = {
+    "ROLE_NAME": "default",
+    "TORCHELASTIC_RESTART_COUNT": "0",
+    "TORCHELASTIC_MAX_RESTARTS": "0",
+    "TORCHELASTIC_USE_AGENT_STORE": "False",  # No agent serves one at the port.
+    "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+}
 _joins = itertools.count()
 
 
@@ -78,6 +87,7 @@ class Rank:
             with ExitStack() as probes:
                 if self.request.unsafe_libraries is not None and self.number == 0:
                     probes.enter_context(reporting_imports(self.request.unsafe_libraries, self.job.own_folders))
+                hooks.switched_on += [file_changes] if here.scenario.has(Scout) else []
                 hooks.call(lambda probe: probe.rank_begins(probes))
                 self._load_and_drive(driver, probes)
         except BaseException as error:  # `sys.exit` in the user's code is a crash like any other
@@ -98,7 +108,8 @@ class Rank:
         os.environ.update(layout.variables(self.number), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(self.port))
         if layout.nodes > 1:
             self._move_to_node(layout.node_of(self.number))
-        os.environ.update(TORCHELASTIC_RUN_ID=here.meeting.name, TORCHELASTIC_RESTART_COUNT="0")
+        os.environ.update(_OF_THE_AGENT, TORCHELASTIC_RUN_ID=here.meeting.name)
+        os.environ["TORCHELASTIC_ERROR_FILE"] = str(here.folder / f"error-{self.number}.json")
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _loopback_interface()
         # Workers use one thread, and a float sum depends on how it is split.
         torch.set_num_threads(1)

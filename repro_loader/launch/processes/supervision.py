@@ -17,7 +17,8 @@ import psutil
 
 from repro_loader.history.events import Event, Failure, Hang, Sandboxed, SharedMemoryFull
 from repro_loader.history.storage import INTACT, OUTPUT, PATTERN
-from repro_loader.launch.processes import memory, reaping, stacks
+from repro_loader.launch import memory
+from repro_loader.launch.processes import reaping, stacks
 from repro_loader.launch.processes.leader import leader_main
 from repro_loader.launch.processes.messages import Ended, Start
 from repro_loader.launch.targets.job import Job

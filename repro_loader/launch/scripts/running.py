@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from repro_loader.errors import UsageError
-from repro_loader.history.events import Built, Restarted, ScriptEnded, ScriptStopped, StartsRanks
+from repro_loader.history.events import Built, LargeModel, Restarted, ScriptEnded, ScriptStopped, StartsRanks
+from repro_loader.launch import memory
 from repro_loader.launch.driving.failures import failure_of
 from repro_loader.launch.driving.segments import Segment
 from repro_loader.launch.scripts import frameworks
@@ -24,10 +25,14 @@ from repro_loader.launch.scripts.watching import Watcher
 from repro_loader.patching import Patches
 from repro_loader.recording import install
 from repro_loader.recording.context import emit, here, stop_recording
-from repro_loader.recording.devices import simulation
+from repro_loader.recording.devices.training import compile_nothing
+from repro_loader.recording.files.checkpoints import latest_checkpoint
+from repro_loader.recording.models.building import Model
 from repro_loader.settings.env import Skip
-from repro_loader.settings.script import Script
+from repro_loader.settings.limits import LARGEST_REAL_MODEL
+from repro_loader.settings.script import CHECKPOINT, Script
 
+_BYTES_IN_TRAINING = 16  # for each parameter: itself, its gradient and Adam's two moments
 _GRACE = 2  # seconds for the other ranks to get as far as one that has tripped over a shortened pass
 
 
@@ -49,9 +54,10 @@ class ScriptRun:
         self._markers = Markers(process.segment.number)
         self._watcher = Watcher(key, self._leave)
         self._training = Training(self._watcher, process.segment, self._leave)
+        self._model = Model(self._weigh)
         self._main = types.ModuleType("__main__")
         self._code: types.CodeType | None = None
-        self._is_child = False
+        self._is_child, self._room = False, 0
 
     def run(self) -> None:
         emit(Built("script", adapted=True))
@@ -60,11 +66,12 @@ class ScriptRun:
         here.own_loop = True
         patches = install.active.enter_context(Patches())
         self._watcher.switch_on(patches)
+        self._model.switch_on(patches)
         self._training.switch_on(patches)
         Spawning(self).switch_on(patches)
         frameworks.adapt_lightning(patches)
         if here.devices != "simulated":
-            simulation.compile_nothing(patches)
+            compile_nothing(patches)
         if not here.devices:
             frameworks.distribute_on_the_cpu()
         self.run_to_the_end(self._execute)
@@ -72,10 +79,12 @@ class ScriptRun:
     # Starting
 
     def _execute(self) -> None:
+        os.environ.update(self._script.variables)
         self._code = self._find_module() if self._script.is_module else self._read_file()
         # Spawned workers send back the script's classes under the second name.
         sys.modules["__main__"] = sys.modules["__mp_main__"] = self._main
-        sys.argv += [*self._script.arguments, *(self._script.restart_arguments if self._process.segment.number else ())]
+        added = self._script.restart_arguments if self._process.segment.number else ()
+        sys.argv += [*self._script.arguments, *(word.replace(CHECKPOINT, latest_checkpoint()) for word in added)]
         # The scenario's start method is only the default, so that the script may still choose one.
         default: Any = pkgutil.resolve_name("multiprocessing.context:_default_context")
         default._default_context, default._actual_context = multiprocessing.get_context(here.scenario.start), None
@@ -104,6 +113,20 @@ class ScriptRun:
         vars(self._main).update(__spec__=spec, __file__=spec.origin, __package__=spec.parent, __loader__=spec.loader)
         sys.argv = [spec.origin]
         return spec.loader.get_code(spec.name)  # type: ignore[no-any-return]
+
+    def _weigh(self, parameters: int) -> None:
+        """A model's weights take memory only once they are filled, which comes right after this."""
+        if here.scenario.hollow or parameters <= LARGEST_REAL_MODEL:
+            return
+        if here.scenario.stops_if_large:
+            emit(LargeModel())
+            raise Skip("its model is large")
+        self._room = self._room or memory.confine_to_a_share(here.scenario.ranks)
+        if parameters * _BYTES_IN_TRAINING > self._room:
+            raise self._lack_of_room()
+
+    def _lack_of_room(self) -> Skip:
+        return Skip(f"its real model does not fit in the {memory.gigabytes(self._room)} of memory that a rank may take")
 
     # Ranks that the script starts
 
@@ -143,6 +166,7 @@ class ScriptRun:
         if not self._watcher.is_through:  # Ending a pass may have come here too.
             self._watcher.is_through = True
             self._training.end()
+            self._model.end()
             self._last_words()
             install.flush_output()
             stop_recording()
@@ -151,6 +175,8 @@ class ScriptRun:
 
     def _fail(self, error: BaseException) -> None:
         watcher, ranks = self._watcher, range(here.scenario.ranks)
+        if self._room and memory.has_run_out(error):
+            error = self._lack_of_room()
         if isinstance(error, SystemExit) and isinstance(error.code, str):
             print(error.code)
         if watcher.is_through or (

@@ -14,7 +14,6 @@ from torch.distributed.algorithms.join import Join
 from repro_loader.history.events import (
     EVALUATED_INPUTS,
     MODEL_INPUTS,
-    DataParallel,
     PassOf,
     Seeds,
     Step,
@@ -29,11 +28,13 @@ from repro_loader.patching import Patches
 from repro_loader.recording import torch_private
 from repro_loader.recording.callsite import origin
 from repro_loader.recording.context import emit, emit_once, heartbeat, here, in_pass
+from repro_loader.recording.files.changes import file_changes
 from repro_loader.recording.loading.fetches import is_fetching
+from repro_loader.recording.models.parallelism import Parallelism
 from repro_loader.recording.randomness.generators import watch
 from repro_loader.settings.perturbations import Scout, WatchCheckpoints
 
-_SCOUTED_STEPS = 256  # of a script with no loader, each of which costs a real step
+_SCOUTED_STEPS = 256  # of a script with no loader, unless it is on its way to another file
 _EVALUATED_BATCHES = 256
 _STEPS_AFTER_A_RESTART = 64
 _RESTART_SECONDS = 30  # that the unbroken run waits for checkpoints
@@ -77,12 +78,13 @@ class Training:
         self._evaluated_on = _Inputs(EVALUATED_INPUTS, watcher.key)
         self._delivered: dict[str, int] = {}  # by loader
         self._deadline, self._steps = 0.0, 0
+        self._parallelism = Parallelism()
 
     def switch_on(self, patches: Patches) -> None:
         self._watcher.before_batch, self._watcher.after_batch = self._before_batch, self._after_batch
         torch_private.hook_training(patches, self._call_module, self._note_backward)
-        patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _noting(DataParallel))
-        patches.wrap(Join, "__enter__", _noting(ToleratesUnevenRanks))
+        self._parallelism.switch_on(patches)
+        patches.wrap(Join, "__enter__", _tolerate_uneven_ranks)
 
     def end(self) -> None:
         self._trained_on.end()
@@ -109,6 +111,7 @@ class Training:
 
     def _note_backward(self) -> None:
         if here.in_rank and not is_fetching():
+            self._parallelism.backward_begins()
             self._note_step(backward=True)
 
     def _note_any_work(self, frame: Any, event: str, argument: Any) -> None:
@@ -146,14 +149,16 @@ class Training:
     # The model
 
     def _call_module(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        heartbeat()
         if getattr(self._thread, "is_inside", False) or not here.in_rank or is_fetching():
             return original(module, *args, **kwargs)
-        heartbeat()
         self._thread.is_inside = self._has_a_model = True
         is_fed = bool(self._feeding) and not self._has_stepped
         if not (is_training := module.training and torch.is_grad_enabled()):
             is_fed = is_fed or any(not each.trains for each in self._watcher.passes_under_way())
             self._feeding = [each for each in self._feeding if not each.is_evaluation]
+        if is_training and self._is_the_model(module):
+            self._parallelism.model_is_called(module)
         is_watched = is_training and not self._fed_by() and self._is_the_model(module)
         try:
             if is_watched and not self._watcher.is_through:
@@ -178,7 +183,8 @@ class Training:
         consumer = self._trained_on.consumer
         if here.scenario.has(WatchCheckpoints):
             self._stop_if_due(consumer.count)
-        if consumer.full or (here.scenario.has(Scout) and consumer.count >= _SCOUTED_STEPS):
+        is_following_files = file_changes.wants_more(consumer.count)
+        if consumer.full or (here.scenario.has(Scout) and consumer.count >= _SCOUTED_STEPS and not is_following_files):
             self._leave()
         else:
             self._trained_on.take(args, kwargs, "train")
@@ -193,9 +199,6 @@ class Training:
         return purpose if purpose in ("validation", "test") else ""
 
 
-def _noting(kind: Any) -> Callable[..., Any]:
-    def call(original: Any, *args: Any, **kwargs: Any) -> Any:
-        emit_once(kind())
-        return original(*args, **kwargs)
-
-    return call
+def _tolerate_uneven_ranks(original: Any, join: Any) -> Any:
+    emit_once(ToleratesUnevenRanks())
+    return original(join)

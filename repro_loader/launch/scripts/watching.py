@@ -26,7 +26,7 @@ from repro_loader.history.events import OwnWorkers, PassCut, PassInherits, PassO
 from repro_loader.launch.driving.consumer import Consumer
 from repro_loader.launch.driving.listing import MOST_LENGTHS, note_requests
 from repro_loader.launch.scripts import frameworks
-from repro_loader.launch.scripts.naming import Names, Place
+from repro_loader.launch.scripts.naming import Birth, Names, Place
 from repro_loader.launch.targets.pipeline import Pipeline
 from repro_loader.patching import Patches
 from repro_loader.recording import torch_private
@@ -37,9 +37,9 @@ from repro_loader.recording.loading.fetches import is_fetching, note_rank_draws
 from repro_loader.recording.randomness.generators import watch
 from repro_loader.settings.perturbations import ReadTwice, Scout
 
-MOST_STREAMS = 8
+_MOST_SIZES = 8  # of one loader; one that grows with each epoch would be a new stream every time
 _MOST_IDLE_PASSES = 200  # peeks, and passes beyond the epochs, while nothing trains
-_EXTRA_SECONDS = 3  # that a scout waits for loaders which are used only late
+_EXTRA_SECONDS = 15  # that a scout waits for loaders which are used only late
 _READ_AHEAD = 2  # batches that a wrapper may hold
 
 _numbers = itertools.count(1)
@@ -55,6 +55,7 @@ class WatchedStream:
     key: str
     loader: str
     purpose: str
+    birth: Birth
     places: set[tuple[str, ...]] = field(default_factory=set)
     passes: int = 0
     trains: bool = False
@@ -342,7 +343,7 @@ class Watcher:
             return
         if not (stream := next((known for known in self.streams_of(each.loader) if known.places & each.places), None)):
             stream = WatchedStream(
-                repr((each.loader, each.place.stack)), each.loader, each.purpose, began=time.monotonic()
+                repr((each.loader, each.place.stack)), each.loader, each.purpose, each.birth, began=time.monotonic()
             )
             self._streams.append(stream)
         stream.places |= each.places
@@ -351,7 +352,8 @@ class Watcher:
                 earlier.end()
                 earlier.is_over = True
         each.stream, stream.trains = stream, stream.trains or each.trains
-        each.is_watched = not stream.has_shown_enough and stream in self._streams[:MOST_STREAMS]
+        alike = [known for known in self._streams if known.birth == stream.birth]
+        each.is_watched = not stream.has_shown_enough and stream in alike[:_MOST_SIZES]
         if each.is_watched:
             built, used = (next(iter(place.stack), "") for place in (each.birth.place, each.place))
             with in_pass(each.id):

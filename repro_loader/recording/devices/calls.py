@@ -7,7 +7,7 @@ and tensor subclasses. A `TorchFunctionMode` leaves them as they are.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,40 +16,20 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from repro_loader.patching import Patches
-from repro_loader.recording.torch_private import PARSE_TO
+from repro_loader.recording.devices.places import CURRENT, cuda_index, device_of
+from repro_loader.recording.torch_private import PARSE_TO, around_backward_passes
 
 COPIES = (torch.Tensor.to, torch.Tensor.cuda)
 # The place of the device among the positional arguments.
 _DEVICE_PLACES: dict[Any, int] = {**dict.fromkeys(COPIES, 1), PARSE_TO: 0, torch.device: 0}
-_WATCHED = {*_DEVICE_PLACES, torch.Tensor.pin_memory, torch.Tensor.is_pinned, torch.Tensor.record_stream}
+_OF_PINS_AND_STREAMS = (torch.Tensor.pin_memory, torch.Tensor.is_pinned, torch.Tensor.record_stream)
+_WATCHED = {*_DEVICE_PLACES, *_OF_PINS_AND_STREAMS, torch.Tensor.type}
 _ABOUT_THE_SHAPE = ("__get__", "__len__", "__hash__", "size", "dim", "numel", "untyped_storage", "is_pinned")
-CURRENT = -1  # in place of a device's index
-PLACE = "_simulated_place"  # on a storage, so that views share it
-PINNED, ON_A_DEVICE = "pinned", "cuda"
-
-
-def place_of(value: Any) -> str | None:
-    """Return where a simulated tensor lies, unless that is ordinary memory."""
-    try:
-        return getattr(value.untyped_storage(), PLACE, None) if isinstance(value, torch.Tensor) else None
-    except RuntimeError:  # Sparse and batched tensors have no storage.
-        return None
-
-
-def _begins_on_a_device(args: Sequence[Any]) -> bool:
-    """A function such as `stack` takes its tensors in a list."""
-    if args and type(args[0]) in (list, tuple):
-        args = args[0]
-    return bool(args) and place_of(args[0]) == ON_A_DEVICE
-
-
-def cuda_index(device: Any) -> int | None:
-    """Return the index that names a CUDA device, which may be `CURRENT`, or None for any other kind of value."""
-    if isinstance(device, str) and device.startswith("cuda"):
-        return int(device.partition(":")[2] or CURRENT)
-    if isinstance(device, torch.device) and device.type == "cuda":
-        return CURRENT if device.index is None else device.index
-    return device if type(device) is int else None
+# A model asks these all the time, and no device changes the answers.
+_PLAIN_QUESTIONS = {
+    *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "__hash__")),
+    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "requires_grad")),
+}
 
 
 @dataclass
@@ -57,6 +37,7 @@ class Call:
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    operands_device: int | None = None  # the simulated one that its tensors are on
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -77,11 +58,6 @@ class Call:
         return self.function is torch.Tensor.pin_memory or bool(self.kwargs.get("pin_memory"))
 
     @property
-    def is_on_a_device(self) -> bool:
-        """Whether its first tensor is on a simulated device."""
-        return _begins_on_a_device(self.args)
-
-    @property
     def reads_values(self) -> bool:
         return getattr(self.function, "__name__", "") not in _ABOUT_THE_SHAPE
 
@@ -100,9 +76,10 @@ class _Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_watched = func in _WATCHED or "device" in kwargs or "pin_memory" in kwargs
-        if not is_watched and not _begins_on_a_device(args):
+        device = None if func in _PLAIN_QUESTIONS else device_of((*args, *kwargs.values()))
+        if not is_watched and device is None:
             return func(*args, **kwargs)
-        call = Call(func, args, kwargs)
+        call = Call(func, args, kwargs, device)
         for observe in _observers:
             observe(call)
         return _performers[-1](call) if _performers else call.run()
@@ -118,7 +95,9 @@ def _registered(handlers: list[Any], handler: Callable[[Call], Any]) -> Iterator
     with ExitStack() as stack:
         if not _observers and not _performers:
             stack.enter_context(_Mode())
-            stack.enter_context(Patches()).wrap(threading.Thread, "_bootstrap_inner", _start_thread)
+            patches = stack.enter_context(Patches())
+            patches.wrap(threading.Thread, "_bootstrap_inner", _start_thread)
+            around_backward_passes(patches, _Mode)  # A mode is off within a call, and `backward` runs the user's code.
         handlers.append(handler)
         stack.callback(handlers.remove, handler)
         yield

@@ -15,7 +15,8 @@ from repro_loader.patching import Patches
 from repro_loader.recording.callsite import user_site
 from repro_loader.recording.context import emit_once, here
 from repro_loader.recording.devices import visibility
-from repro_loader.recording.devices.calls import COPIES, CURRENT, Call, cuda_index, observing, place_of
+from repro_loader.recording.devices.calls import COPIES, Call, observing
+from repro_loader.recording.devices.places import CURRENT, cuda_index, place_of
 from repro_loader.recording.hooks import Probe
 from repro_loader.recording.torch_private import PARSE_TO, is_pin_thread, worker_place
 
@@ -39,7 +40,8 @@ def _note_pinned_batch(batch: Any) -> None:
         and leaf.layout == torch.strided
         and leaf.numel()
         and not path.endswith("batch_sizes")  # a PackedSequence keeps these on the CPU
-        and not (leaf.is_pinned() or place_of(leaf))
+        and not leaf.is_pinned()
+        and place_of(leaf) is None
     ]
     emit_once(PinnedBatch(unpinned[:4], type(batch).__name__))
 
@@ -84,7 +86,7 @@ def watching_devices() -> Iterator[None]:
             note(PINS)
         elif (index := call.device) is not None and call.function not in (torch.device, PARSE_TO):
             note("copies to the device" if call.function in COPIES else "allocates on the device", index)
-        elif worker_place()[0] is not None and call.is_on_a_device and call.reads_values:
+        elif worker_place()[0] is not None and call.operands_device is not None and call.reads_values:
             note("uses a tensor that is on the device")
 
     def in_workers(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dis
+import os
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import Any
 
-from repro_loader.history.events import Read, Swallowed
+from repro_loader.history.events import FILE, Read, Swallowed
 from repro_loader.history.values.digest import Description, preview
 from repro_loader.history.values.fields import leaves
 from repro_loader.recording.callsite import definition, location, origin
 from repro_loader.recording.context import emit, here
+from repro_loader.recording.files.changes import file_read_by
 from repro_loader.recording.hooks import Probe
 from repro_loader.recording.indices import whole_number
 from repro_loader.recording.loading.cells import is_blank
@@ -47,6 +49,8 @@ class _Follower:
         self.index = index
         self.variables: dict[str, int | None] = {}
         self.getters: set[str] = set()
+        self.origins: dict[str, str] = {}
+        self._has_entered = False
         self.swallowed: list[Swallowed] = []
         self._passing: dict[FrameType, list[Swallowed]] = {}  # what each frame has caught, unless it ends by raising
         self._latest: tuple[int, Swallowed] | None = None  # with its id, since a reference would keep its frames alive
@@ -56,6 +60,8 @@ class _Follower:
         self._indices: dict[FrameType, int | None] = {}
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if frame.f_code.co_name == "__getitem__":
+            self._note_origin(frame)
         if not _is_followed(frame):
             return None
         frame.f_trace_lines = False
@@ -67,6 +73,15 @@ class _Follower:
             self._indices[frame] = next(reversed(self._indices.values()), self.index)
         self._note_variables(frame, "call")
         return self._on_event
+
+    def _note_origin(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if code.co_argcount >= 2 and origin(code.co_filename) in ("user", "library", "torch"):
+            owner, index = (frame.f_locals.get(name) for name in code.co_varnames[:2])
+            # The loader's own dataset may be switched from one split to another, so its index says nothing.
+            if self._has_entered and (number := whole_number(index)) is not None:
+                self.origins.setdefault(str(id(owner)), str(number))
+            self._has_entered = True
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "return":
@@ -113,6 +128,13 @@ class ReadProbe(Probe):
         self._follower: _Follower | None = None
         self._other_tracer: Any = None
 
+    def switch_on(self, lasting: ExitStack) -> None:
+        sys.addaudithook(self._audit)  # It cannot be removed, and does nothing between samples.
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and self._follower and (path := file_read_by(event, args)):
+            self._follower.origins.setdefault(FILE, os.path.realpath(path))
+
     def reader_begins(self, dataset: Any) -> None:
         self._left = _SAMPLES
 
@@ -142,5 +164,6 @@ class ReadProbe(Probe):
                     shown=shown,
                     blank=[path for path, leaf in parts.items() if is_blank(leaf)],
                     volume=described.volume,
+                    origins=followed.origins,
                 )
             )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import functools
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -42,6 +44,22 @@ def available() -> int:
         statistics = dict(map(str.split, usage.with_name("memory.stat").read_text().splitlines()))
         room.append(limit - int(usage.read_text()) + sum(int(statistics.get(key, 0)) for key in cache))
     return int(min(room))
+
+
+def confine_to_a_share(ranks: int) -> int:
+    """Have this process's allocations fail beyond its part of half the free memory, and return that part."""
+    share = available() // 2 // ranks
+    if psutil.LINUX:
+        process = psutil.Process()
+        soft, hard = process.rlimit(psutil.RLIMIT_DATA)
+        if soft == psutil.RLIM_INFINITY:
+            process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + share, hard))
+    return share
+
+
+def has_run_out(error: BaseException) -> bool:
+    """torch's allocator passes on the system's error as text alone."""
+    return isinstance(error, MemoryError) or os.strerror(errno.ENOMEM) in str(error)
 
 
 def gigabytes(size: int) -> str:

@@ -1,0 +1,171 @@
+"""Weigh a script's model as it is built, and make it hollow where the scenario says so."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Module, Parameter
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from repro_loader.history.events import BuiltModel
+from repro_loader.history.values.fields import is_a
+from repro_loader.patching import Patches
+from repro_loader.recording import collectives, torch_private
+from repro_loader.recording.context import emit, heartbeat, here
+from repro_loader.recording.devices.places import place_of, put
+from repro_loader.recording.models import hollow
+from repro_loader.recording.models.hollow import SMALL, Hollow, found, made_up, mapped
+from repro_loader.recording.models.layers import Layers
+from repro_loader.recording.models.weights import leave_weights_unread
+
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
+
+_thread = threading.local()
+
+
+class Model:
+    """All the parameters that a rank makes."""
+
+    def __init__(self, on_growth: Callable[[int], None]) -> None:
+        """`on_growth` is told the number of values so far, before the latest are given any."""
+        self._on_growth, self._size = on_growth, 0
+        self._places: set[tuple[int, str]] = set()
+        self._endings: set[str] = set()
+        self._layers = Layers()
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def switch_on(self, patches: Patches) -> None:
+        add_hook: Any = torch.nn.modules.module.register_module_parameter_registration_hook
+        patches.enter_context(add_hook(self._register))
+        if not here.scenario.hollow:
+            return
+        hollow.numbers.variant = here.scenario.hollow - 1
+        patches.enter_context(_LargeAllocations())
+        patches.enter_context(collectives.performing(_exchange))
+        torch_private.hook_module_calls(patches, self._layers.call)
+        leave_weights_unread(patches, self._endings)
+        hook_step = Optimizer.profile_hook_step
+        patches.set(Optimizer, "profile_hook_step", staticmethod(lambda step: hook_step(self._stepping_once(step))))
+        patches.wrap(DistributedDataParallel, "__init__", _replicate)
+        patches.set(DistributedDataParallel, "forward", lambda wrapper, *args, **rest: wrapper.module(*args, **rest))
+        patches.after_import("torch.distributed.fsdp", functools.partial(_shard_nothing, patches))
+
+    def end(self) -> None:
+        if self._size:
+            emit(BuiltModel(self._size, hollow.numbers.were_read, hollow.numbers.have_skipped_draws))
+
+    def _register(self, module: Module, name: str, parameter: Parameter) -> Parameter | None:
+        if not here.in_rank or torch.nn.parameter.is_lazy(parameter) or not parameter.is_floating_point():
+            return None
+        heartbeat()
+        # Loading and sharding put other parameters in the same places.
+        if (id(module), name) not in self._places:
+            self._places.add((id(module), name))
+            self._size += parameter.numel()
+            self._on_growth(self._size)
+        if not here.scenario.hollow:
+            return None
+        self._endings.add(f".{name}")
+        self._layers.forget()
+        if type(parameter) is not Parameter:  # It is hollow already, or a subclass holds what is.
+            return None
+        if "hollow_twin" not in vars(parameter):  # A weight that is tied comes here twice.
+            twin = Parameter(Hollow(parameter), parameter.requires_grad)
+            vars(twin).update(vars(parameter))
+            put(twin, place_of(parameter))
+            vars(parameter)["hollow_twin"] = twin
+        return vars(parameter)["hollow_twin"]  # type: ignore[no-any-return]
+
+    def _stepping_once(self, step: Any) -> Any:
+        """The first step makes the state that checkpoints hold, and shows any averaging. The others change nothing."""
+
+        @functools.wraps(step)
+        def stand_in(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            is_first, closure = optimizer not in self._stepped, kwargs.get("closure", args[0] if args else None)
+            if not any(map(_is_hollow, optimizer.param_groups[0]["params"][:1])) or _is_stepping():
+                return step(optimizer, *args, **kwargs)
+            with torch.enable_grad():
+                loss = closure() if callable(closure) else None
+            self._stepped.add(optimizer)
+            if is_first:
+                _try_a_step(functools.partial(step, optimizer))
+            return loss
+
+        return stand_in
+
+
+def _is_hollow(tensor: Any) -> bool:
+    return isinstance(tensor.to_local() if is_a(tensor, "torch.distributed.tensor", "DTensor") else tensor, Hollow)
+
+
+def _is_stepping() -> bool:
+    return getattr(_thread, "is_stepping", False)
+
+
+def _try_a_step(step: Callable[[], object]) -> None:
+    _thread.is_stepping = True
+    try:
+        step()
+    except Exception:  # It may need a closure, or a kernel for a GPU. No batch depends on it.
+        return
+    finally:
+        _thread.is_stepping = False
+
+
+class _LargeAllocations(TorchFunctionMode):
+    """A layer may fill a tensor before it makes that a parameter, and an optimizer may keep one for all of them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES and "out" not in kwargs and (_is_stepping() or _is_called_by_a_new_layer()):
+            shape = func(*args, **{**kwargs, "device": "meta", "pin_memory": False})
+            if shape.numel() > SMALL and shape.is_floating_point():
+                hollow.numbers.have_skipped_draws |= func in (torch.rand, torch.randn)
+                return Hollow(shape, shape.requires_grad)
+        return func(*args, **kwargs)
+
+
+def _is_called_by_a_new_layer() -> bool:
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), Module)
+
+
+def _exchange(collective: collectives.Collective) -> Any:
+    """Only the size decides whether hollow values travel, since another rank may have a real tensor in their place."""
+    if not (tensors := found(Hollow, collective.args)):
+        return collective.run(*collective.args)
+    if max(each.numel() for each in tensors) > SMALL:
+        return collectives.Finished(collective.tensors[:1])
+    return collective.run(*mapped(made_up, Hollow, collective.args))
+
+
+def _replicate(original: Any, wrapper: Any, module: Module, *args: Any, **kwargs: Any) -> None:
+    """Its buckets would be as large as the model, so it is built around a single number."""
+    original(wrapper, torch_private.holder_of(Parameter(torch.zeros(1))), *args, **kwargs)
+    wrapper.module = module
+
+
+def _shard_nothing(patches: Patches, fsdp: Any) -> None:
+    """FSDP moves memory about by hand. Told to ignore every parameter, it still gives the model its methods."""
+
+    def shard(original: Any, module: Any, **options: Any) -> Any:
+        layers = module if isinstance(module, list) else [module]
+        return original(module, **options | {"ignored_params": {p for each in layers for p in each.parameters()}})
+
+    def wrap(original: Any, wrapper: Any, module: Module, *args: Any, **options: Any) -> None:
+        options.pop("ignored_modules", None)
+        original(wrapper, module, *args, **options | {"ignored_states": list(module.parameters())})
+
+    patches.wrap(fsdp.FullyShardedDataParallel, "__init__", wrap)
+    if hasattr(fsdp, "fully_shard"):
+        patches.wrap_everywhere(fsdp, "fully_shard", shard)
