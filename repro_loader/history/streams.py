@@ -7,10 +7,13 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from repro_loader.history.events import (
     EVALUATED_INPUTS,
     MODEL_INPUTS,
     Batch,
+    Built,
     DataParallel,
     EpochEnd,
     EpochStart,
@@ -132,6 +135,8 @@ def _numbered(events: list[Event], epoch: int) -> list[Event]:
 def _trace_of(stream: Stream, own: list[Event], run: Trace) -> Trace:
     # Only training data must differ between the replicas of a model.
     shared = [event for event in run.events if stream.role == TRAIN or not isinstance(event, DataParallel)]
+    if not stream.has_loader:  # It has no epochs, and goes on for as many steps as the script is told to take.
+        shared = [replace(event, endless=True) if isinstance(event, Built) else event for event in shared]
     own = _without_skipped_batches(sorted(own, key=lambda event: event.time), run.scenario.ranks)
     events = sorted([*shared, *own], key=lambda event: event.time)
     return run.with_events(events)

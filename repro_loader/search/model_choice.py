@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from repro_loader.checks.compare import batch_difference
 from repro_loader.checks.outcomes import Note, Statements
-from repro_loader.history.events import BuiltModel, Fetch, Loader, RankDraws, Undigested
+from repro_loader.history.events import BuiltModel, Definition, Fetch, Loader, RankDraws, Undigested
 from repro_loader.history.trace import Trace
 from repro_loader.search.script_runs import ScriptRuns, ScriptTrace
 from repro_loader.settings.perturbations import Rerun
@@ -48,7 +48,9 @@ def remarks(first: ScriptTrace) -> Statements:
 
 
 def _draws_from_torch(trace: Trace) -> bool:
-    events: list[Fetch | RankDraws] = [*trace.of(Fetch), *trace.of(RankDraws)]
+    """A DataLoader draws one seed for its workers with each pass, which matters only if they draw in turn."""
+    has_own_order = not trace.of(Loader) or any(each.role == "sampler" for each in trace.of(Definition))
+    events: list[Fetch | RankDraws] = [*trace.of(Fetch), *(trace.of(RankDraws) if has_own_order else ())]
     draws = [draw for event in events for draw in event.draws]
     shuffles = any(loader.shuffles_globally for loader in trace.of(Loader))
     return shuffles or any(draw.generator.startswith("global torch") for draw in draws)

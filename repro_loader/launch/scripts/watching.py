@@ -308,7 +308,9 @@ class Watcher:
         def start() -> Any:
             if is_loader:
                 emit(OwnWorkers(vars(source).setdefault("own_workers", source.num_workers)))
-                torch_private.override_workers(source, here.scenario.workers)
+                torch_private.override_workers(
+                    source, 0 if self._is_done_with(_thread.current) else here.scenario.workers
+                )
             iterator = original(source)
             if is_loader:
                 _thread.current.note_inner(iterator)
@@ -319,6 +321,11 @@ class Watcher:
         fresh = WatchedPass(self, source)
         self._make_way_for(fresh)
         return original(source) if self.is_through else _Iterator(fresh.begin(start), fresh)
+
+    def _is_done_with(self, each: WatchedPass) -> bool:
+        """On the way to a later stage, starting workers would take most of each epoch's time."""
+        streams = self.streams_of(each.loader)
+        return bool(self.extra_passes and streams) and all(stream.has_shown_enough for stream in streams)
 
     def _make_way_for(self, fresh: WatchedPass) -> None:
         earlier = self._latest.get(fresh.loader, [])
