@@ -623,6 +623,7 @@ class Imports(Event):
     seconds: float
     stopped_at: str = ""  # the slow one, in whose import the rank ended itself
     packages: list[str] = field(default_factory=list)  # all the installed ones that it asked for, loaded or not
+    are_all: bool = True  # otherwise a script ended before its data, and will import more
 
 
 class SideEffect(Event):

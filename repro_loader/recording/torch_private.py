@@ -197,14 +197,29 @@ def declare_a_stream(kind: type) -> None:
             base.register(kind)
 
 
-def hook_device_names(patches: Patches, replace: Callable[[Any], Any]) -> None:
-    """Replace the device that tensors are loaded to, and the default one. A function mode sees neither."""
+def hook_device_names(patches: Patches, replace: Callable[[Any], Any], mode: Callable[[], Any]) -> None:
+    """Replace the device that tensors are loaded to, and the default one. A function mode sees neither.
+
+    The default device is filled in after all other modes, so a call that gets it is made again inside `mode()`.
+    """
     from torch.utils import _device
+
+    def choose_default(original: Any, context: Any, device: Any) -> None:
+        original(context, replace(device))
+        context.replaced_device = None if replace(device) is device else device
+
+    def fill_in(original: Any, context: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        device, kwargs = getattr(context, "replaced_device", None), kwargs or {}
+        if device is None or func not in _device._device_constructors() or kwargs.get("device") is not None:
+            return original(context, func, types, args, kwargs)
+        with mode():
+            return func(*args, **{**kwargs, "device": device})
 
     patches.wrap(
         torch.serialization, "default_restore_location", lambda real, storage, place: real(storage, replace(place))
     )
-    patches.wrap(_device.DeviceContext, "__init__", lambda real, context, device: real(context, replace(device)))
+    patches.wrap(_device.DeviceContext, "__init__", choose_default)
+    patches.wrap(_device.DeviceContext, "__torch_function__", fill_in)
     patches.set(torch.storage._StorageBase, "cuda", lambda storage, *args, **kwargs: storage)
     patches.set(torch.TypedStorage, "cuda", lambda storage, *args, **kwargs: storage)
 
@@ -260,6 +275,10 @@ def holder_of(parameter: torch.nn.Parameter) -> torch.nn.Module:
     holder = torch.nn.Module()
     holder._parameters["weight"] = parameter
     return holder
+
+
+def hook_truncated_normal(patches: Patches, around: Callable[..., Any]) -> None:
+    patches.wrap(torch.nn.init, "_no_grad_trunc_normal_", around)
 
 
 def hooks_of(module: torch.nn.Module) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import os
 
 import pytest
@@ -101,6 +102,13 @@ def test_what_is_read_is_ordinary_and_agrees_with_itself():
     assert type(total) is torch.Tensor
     assert 0 < total < 1
     assert hollow.numbers.were_read
+
+
+def test_no_loop_waits_for_ever_on_a_hollow_value(monkeypatch):
+    monkeypatch.setattr(hollow, "_MOST_COMPARISONS", 10)
+    weight = nn.init.trunc_normal_(nn.Linear(3, 3).weight, std=0.01, a=-0.03, b=0.03)
+    with pytest.raises(RuntimeError, match="a loop waits"):
+        any(weight.sum() < 0 for _ in itertools.count())
 
 
 def test_a_mistake_in_a_shape_is_still_an_error():

@@ -56,6 +56,8 @@ def test_a_tensor_says_where_it_is():
     with SimulatedDevices():
         on_cpu, model = torch.ones(2, 2), torch.nn.Linear(2, 2).to(np.int64(1))
         results = [x := on_cpu.cuda(1), model(x), *x.max(0), on_cpu.to(x), on_cpu.to(x.device), x.half(), model.weight]
+        with torch.device("cuda:1"):
+            results.append(torch.ones(1))
         model(x).sum().backward()
         assert {(str(each.device), each.is_cuda) for each in (*results, model.bias.grad)} == {("cuda:1", True)}
         assert not any(each.is_cuda for each in (on_cpu, x.cpu(), x.to("cpu"), x.to(on_cpu), on_cpu.pin_memory()))

@@ -272,11 +272,11 @@ class Runner:
         worthwhile = CAN_FORK and (imports.stopped_at or imports.seconds > _WORTH_PRELOADING)
         if worthwhile and imports.libraries and not self._preload(imports.libraries, trace.scenario.hash_seed):
             self._unsafe_libraries |= {imports.stopped_at}
-        self._knows_imports = not imports.stopped_at
+        self._knows_imports = not imports.stopped_at and imports.are_all
         if imports.stopped_at in self._stopped_at:  # preloading has not kept the rank from importing it
             self._unsafe_libraries |= {imports.stopped_at}
         self._stopped_at.add(imports.stopped_at)
-        return self._knows_imports
+        return not imports.stopped_at
 
     def _preload(self, libraries: list[Library], hash_seed: int) -> bool:
         """Return whether they were safe to fork after. The servers import side by side, and one is waited for."""

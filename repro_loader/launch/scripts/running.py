@@ -190,7 +190,9 @@ class ScriptRun:
                 time.sleep(POLL)
             self._markers.mark_through(ranks)
             wait_to_be_killed()
-        emit(failure := failure_of(error, "iterate" if here.iterating else "build"))
+        failure = failure_of(error, "iterate" if here.iterating else "build")
+        self._last_words()
+        emit(failure)
         install.flush_output()
         # A refusal counts only if every rank makes it, so the others must be heard too.
         if failure.kind == "refusal" and (self._is_child or not here.scenario.spawns):

@@ -72,7 +72,7 @@ _observers: list[Callable[[Call], None]] = []
 _performers: list[Callable[[Call], Any]] = []
 
 
-class _Mode(TorchFunctionMode):
+class DeviceCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_watched = func in _WATCHED or "device" in kwargs or "pin_memory" in kwargs
@@ -86,7 +86,7 @@ class _Mode(TorchFunctionMode):
 
 
 def _start_thread(original: Any, thread: threading.Thread) -> None:
-    with _Mode():  # A mode holds only in the thread that entered it.
+    with DeviceCalls():  # A mode holds only in the thread that entered it.
         original(thread)
 
 
@@ -94,10 +94,12 @@ def _start_thread(original: Any, thread: threading.Thread) -> None:
 def _registered(handlers: list[Any], handler: Callable[[Call], Any]) -> Iterator[None]:
     with ExitStack() as stack:
         if not _observers and not _performers:
-            stack.enter_context(_Mode())
+            stack.enter_context(DeviceCalls())
             patches = stack.enter_context(Patches())
             patches.wrap(threading.Thread, "_bootstrap_inner", _start_thread)
-            around_backward_passes(patches, _Mode)  # A mode is off within a call, and `backward` runs the user's code.
+            around_backward_passes(
+                patches, DeviceCalls
+            )  # A mode is off within a call, and `backward` runs the user's code.
         handlers.append(handler)
         stack.callback(handlers.remove, handler)
         yield

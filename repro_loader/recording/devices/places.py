@@ -19,10 +19,17 @@ _SIMULATION = tuple(f"repro_loader.{name}" for name in ("patching", "recording.d
 _RELAYS = ("__torch_function__", "handle_torch_function")
 
 
+def _storage_of(tensor: Any) -> Any:
+    """A wrapper, such as a distributed tensor, is where the tensor in it is."""
+    while type(tensor) is not torch.Tensor and hasattr(type(tensor), "__tensor_flatten__"):
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return tensor.untyped_storage()
+
+
 def place_of(value: Any) -> int | None:
     """Return the index of its device, or `PINNED`, or None for ordinary memory."""
     try:
-        return getattr(value.untyped_storage(), _MARK, None) if isinstance(value, torch.Tensor) else None
+        return getattr(_storage_of(value), _MARK, None) if isinstance(value, torch.Tensor) else None
     except RuntimeError:  # Sparse and batched tensors have no storage.
         return None
 
@@ -38,7 +45,7 @@ def device_of(values: Iterable[Any]) -> int | None:
 
 def put(tensor: torch.Tensor, place: int | None) -> None:
     with suppress(RuntimeError):
-        setattr(tensor.untyped_storage(), _MARK, place)
+        setattr(_storage_of(tensor), _MARK, place)
 
 
 def cuda_index(device: Any) -> int | None:

@@ -15,7 +15,7 @@ import torch
 from repro_loader.patching import Patches
 from repro_loader.recording import torch_private
 from repro_loader.recording.devices import visibility
-from repro_loader.recording.devices.calls import performing
+from repro_loader.recording.devices.calls import DeviceCalls, performing
 from repro_loader.recording.devices.places import CURRENT, cuda_index, is_asked_from_outside, on_the_cpu
 from repro_loader.recording.devices.tensors import current_device, perform, selected
 from repro_loader.recording.devices.training import simulate_training
@@ -167,6 +167,6 @@ def simulating_devices(count: int) -> Iterator[None]:
         patches.wrap_class(torch, "Event", lambda real, *args, **kwargs: _Stream(), _Stream)
         patches.wrap_class(torch, "Generator", lambda real, device="cpu": real(on_the_cpu(device)))
         torch_private.declare_a_stream(_Stream)
-        torch_private.hook_device_names(patches, on_the_cpu)
+        torch_private.hook_device_names(patches, on_the_cpu, DeviceCalls)
         simulate_training(patches)
         yield

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from repro_loader.history.values.fields import is_a
 from repro_loader.recording import torch_private
 from repro_loader.recording.devices.calls import COPIES, Call
 from repro_loader.recording.devices.places import CURRENT, PINNED, device_of, is_asked_from_outside, place_of, put
@@ -19,6 +20,7 @@ _MAY_DRAW = re.compile(
     "rand|dropout|normal|uniform|bernoulli|nomial|poisson|exponential|cauchy|geometric|gamma|dirichlet|gumbel|rrelu|"
     "orthogonal|attention|rnn|lstm|gru"
 )
+_ATTEND = torch.nn.functional.scaled_dot_product_attention
 _HALVES = (torch.float16, torch.bfloat16)
 _ANSWERS: dict[Any, Any] = {
     torch.Tensor.device.__get__: functools.partial(torch.device, "cuda"),
@@ -100,6 +102,17 @@ def _may_draw(name: str) -> bool:
     return bool(_MAY_DRAW.search(name))
 
 
+def _attend(call: Call) -> Any:
+    """A script may allow only the kernels of GPUs, and a distributed tensor knows no others."""
+    backends = torch.nn.attention.SDPBackend
+    query: Any = call.args[0] if call.args else None
+    with torch.nn.attention.sdpa_kernel([backends.FLASH_ATTENTION, backends.MATH]):
+        if not is_a(query, "torch.distributed.tensor", "DTensor"):
+            return call.run()
+        shards = [each.to_local() if type(each) is type(query) else each for each in call.args]
+        return query.from_local(call.function(*shards, **call.kwargs), query.device_mesh, query.placements)
+
+
 def _run(call: Call, generator: torch.Generator) -> Any:
     may_draw, casts = _may_draw(getattr(call.function, "__name__", "")), torch.is_autocast_enabled("cuda")
     if not may_draw and not casts:
@@ -107,9 +120,7 @@ def _run(call: Call, generator: torch.Generator) -> Any:
     with ExitStack() as conditions:
         if may_draw:
             conditions.enter_context(torch_private.drawing_from(generator))
-        if may_draw and not torch.backends.cuda.math_sdp_enabled():  # type: ignore[no-untyped-call]
-            conditions.enter_context(torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH))
         # Half precision is slow on most processors, so only what has such an operand is cast.
         if casts and any(isinstance(each, torch.Tensor) and each.dtype in _HALVES for each in call.args):
             conditions.enter_context(torch.autocast("cpu", torch.get_autocast_dtype("cuda")))
-        return call.run()
+        return _attend(call) if call.function is _ATTEND else call.run()

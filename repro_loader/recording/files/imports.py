@@ -162,7 +162,8 @@ class _RankImports(_SafetyWatch):
             if name == stopped_at or (_package(name) not in unsafe and _is_installed(name))
         ]
         packages = {*map(_package, list(self._imported)), *list(self._importers)}
-        return Imports(libraries, self._seconds, stopped_at, sorted(filter(_is_installed, packages)))
+        are_all = here.iterating or not here.own_loop
+        return Imports(libraries, self._seconds, stopped_at, sorted(filter(_is_installed, packages)), are_all)
 
 
 def _is_installed(name: str) -> bool:

@@ -37,7 +37,7 @@ class Model:
     def __init__(self, on_growth: Callable[[int], None]) -> None:
         """`on_growth` is told the number of values so far, before the latest are given any."""
         self._on_growth, self._size = on_growth, 0
-        self._places: set[tuple[int, str]] = set()
+        self._places: dict[tuple[int, str], tuple[int, int]] = {}  # the id and the size of the parameter in each
         self._endings: set[str] = set()
         self._layers = Layers()
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -51,6 +51,7 @@ class Model:
         patches.enter_context(_LargeAllocations())
         patches.enter_context(collectives.performing(_exchange))
         torch_private.hook_module_calls(patches, self._layers.call)
+        torch_private.hook_truncated_normal(patches, _draw_until_within_bounds)
         leave_weights_unread(patches, self._endings)
         hook_step = Optimizer.profile_hook_step
         patches.set(Optimizer, "profile_hook_step", staticmethod(lambda step: hook_step(self._stepping_once(step))))
@@ -60,7 +61,8 @@ class Model:
 
     def end(self) -> None:
         if self._size:
-            emit(BuiltModel(self._size, hollow.numbers.were_read, hollow.numbers.have_skipped_draws))
+            untied = sum(size for _, size in set(self._places.values()))
+            emit(BuiltModel(untied, hollow.numbers.were_read, hollow.numbers.have_skipped_draws))
 
     def _register(self, module: Module, name: str, parameter: Parameter) -> Parameter | None:
         if not here.in_rank or torch.nn.parameter.is_lazy(parameter) or not parameter.is_floating_point():
@@ -68,21 +70,14 @@ class Model:
         heartbeat()
         # Loading and sharding put other parameters in the same places.
         if (id(module), name) not in self._places:
-            self._places.add((id(module), name))
             self._size += parameter.numel()
             self._on_growth(self._size)
-        if not here.scenario.hollow:
-            return None
-        self._endings.add(f".{name}")
-        self._layers.forget()
-        if type(parameter) is not Parameter:  # It is hollow already, or a subclass holds what is.
-            return None
-        if "hollow_twin" not in vars(parameter):  # A weight that is tied comes here twice.
-            twin = Parameter(Hollow(parameter), parameter.requires_grad)
-            vars(twin).update(vars(parameter))
-            put(twin, place_of(parameter))
-            vars(parameter)["hollow_twin"] = twin
-        return vars(parameter)["hollow_twin"]  # type: ignore[no-any-return]
+        if here.scenario.hollow:
+            self._endings.add(f".{name}")
+            self._layers.forget()
+            parameter = _hollow_twin(parameter)
+        self._places[id(module), name] = id(parameter), parameter.numel()
+        return parameter
 
     def _stepping_once(self, step: Any) -> Any:
         """The first step makes the state that checkpoints hold, and shows any averaging. The others change nothing."""
@@ -102,8 +97,23 @@ class Model:
         return stand_in
 
 
+def _hollow_twin(parameter: Parameter) -> Any:
+    if type(parameter) is not Parameter:  # It is hollow already, or a subclass holds what is.
+        return parameter
+    if "hollow_twin" not in vars(parameter):  # A weight that is tied comes here twice.
+        twin = Parameter(Hollow(parameter), parameter.requires_grad)
+        vars(twin).update(vars(parameter))
+        put(twin, place_of(parameter))
+        vars(parameter)["hollow_twin"] = twin
+    return vars(parameter)["hollow_twin"]
+
+
 def _is_hollow(tensor: Any) -> bool:
     return isinstance(tensor.to_local() if is_a(tensor, "torch.distributed.tensor", "DTensor") else tensor, Hollow)
+
+
+def _draw_until_within_bounds(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    return tensor if _is_hollow(tensor) else original(tensor, *args, **kwargs)
 
 
 def _is_stepping() -> bool:

@@ -21,6 +21,7 @@ from repro_loader.recording.torch_private import NO_TORCH_FUNCTION, schema_of, w
 SMALL = 1 << 20  # values, which cost nothing to make up
 _MOST_MADE_UP = 1 << 27
 _MOST_REMEMBERED = 1 << 16
+_MOST_COMPARISONS = 20_000
 _aten = torch.ops.aten
 _addresses = itertools.count(1 << 12, 1 << 40)
 
@@ -32,6 +33,7 @@ class Numbers:
     variant: int = 0
     were_read: bool = False
     have_skipped_draws: bool = False  # A real tensor would have drawn from the CPU's global generator.
+    comparisons: int = 0  # since a layer was last called
     generator: torch.Generator = field(default_factory=TorchGenerator)
 
 
@@ -232,6 +234,9 @@ def _result(form: Form, operator: _Operator, args: Any, kwargs: dict[str, Any]) 
     truth = all(each._truth for each in found(Hollow, args))
     if form.dtype is torch.bool and operator.is_pointwise:  # So a hollow value is finite, positive and no NaN.
         truth = bool(operator.run(*mapped(_one_value, torch.Tensor, args), **kwargs))
+        numbers.comparisons += 1
+        if numbers.comparisons > _MOST_COMPARISONS:
+            raise RuntimeError("a loop waits for the values of a hollow tensor to change")
     if torch.Size(form.shape).numel() > SMALL:
         return Hollow(form, _truth=truth)
     numbers.were_read = True

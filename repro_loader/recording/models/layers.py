@@ -13,6 +13,7 @@ from torch.nn import Module
 from repro_loader.history.values.fields import SCALARS
 from repro_loader.recording.callsite import origin_of
 from repro_loader.recording.devices.places import device_of, put
+from repro_loader.recording.models import hollow
 from repro_loader.recording.models.hollow import Form, Hollow, found, mapped
 from repro_loader.recording.randomness import generator_kinds
 from repro_loader.recording.torch_private import hooks_of, without_torch_functions
@@ -59,6 +60,7 @@ class Layers:
         self._kinds.clear()
 
     def call(self, original: Any, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        hollow.numbers.comparisons = 0
         with without_torch_functions():
             inputs = found(torch.Tensor, (args, kwargs))
             is_inner = _skips[-1] and any(type(each) is Hollow for each in inputs[:1])
