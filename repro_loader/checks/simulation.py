@@ -15,6 +15,8 @@ def is_the_simulations(evidence: Evidence, trace: Trace) -> bool:
         return False
     if trace.scenario.hollow and failure.is_apart_from_devices:  # A real model is too costly just to confirm that.
         return False
+    if any(fails_alike(trace, each) for each in evidence.traces if not (each.of(Devices) or each.scenario.hollow)):
+        return False
     twin = trace.scenario.without(GiveDevices).but(simulate=False, hollow=0)
     twin = twin if twin.has(Scout) else twin.plus(HideDevices())
     if (without := evidence.ask(twin)) and without.has_batches:  # A script may also just exit for the lack of a GPU.

@@ -9,7 +9,7 @@ import multiprocessing
 import sys
 from abc import ABCMeta
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
@@ -265,6 +265,13 @@ def wrapper_of(kind: type, shape: Any, stride: Any, dtype: torch.dtype, requires
     return make(kind, shape, strides=stride, dtype=dtype, device=_CPU, requires_grad=requires_grad)
 
 
+def change_shape_in_place(operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Run an operator such as `t_` on a tensor that has no memory."""
+    with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        operator(*args, **kwargs)
+
+
 def schema_of(operator: Any) -> tuple[list[Any], list[Any]]:
     """Return its arguments and its results."""
     return operator._schema.arguments, operator._schema.returns
@@ -289,6 +296,20 @@ def keep_batch_norm_local(patches: Patches) -> None:
     """Its synchronised form has no kernel for the CPU."""
     patches.set(torch.nn.SyncBatchNorm, "forward", torch.nn.modules.batchnorm._BatchNorm.forward)
     patches.set(torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *args: None)
+
+
+def keep_shards_in_place(patches: Patches, fsdp: Any) -> None:
+    """The first FSDP frees a parameter once it has moved it to the CPU, which would free one that was there."""
+    patches.set(fsdp._flat_param.FlatParamHandle, "to_cpu", lambda handle: nullcontext())
+
+
+def keep_optimizer_state(patches: Patches, fsdp: Any) -> None:
+    """The first FSDP cannot load the state of parameters that it ignores, so an optimizer keeps its own."""
+
+    def own_state(optim_state_dict: Any, model: Any, optim_input: Any = None, optim: Any = None, **options: Any) -> Any:
+        return optim.state_dict() if optim else optim_state_dict
+
+    patches.set(fsdp.FullyShardedDataParallel, "_optim_state_dict_to_load_impl", staticmethod(own_state))
 
 
 def around_backward_passes(patches: Patches, make_context: Callable[[], Any]) -> None:

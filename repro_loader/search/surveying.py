@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.outcomes import Blind, Note, Statement
 from repro_loader.checks.ranks import SINGLE_GPU
+from repro_loader.checks.simulation import fails_alike
 from repro_loader.history.events import (
     Failure,
     JoinedGroup,
@@ -163,6 +164,8 @@ def _tries(runs: ScriptRuns, found: Survey, scenario: Scenario) -> Iterator[Scri
     unexplained = [failure for failure in made.run.of(Failure) if not failure.kind]
     if not unexplained or (failed.hollow and unexplained[0].is_apart_from_devices):
         return
+    if failed.hollow and any(fails_alike(made.run, runs.made[each].run) for each in found.failed):
+        return  # Smaller counts have been through the same tries.
     for other in (failed.but(simulate=False), *([failed.but(hollow=0)] if failed.hollow and may_choose else [])):
         if again := _attempt(runs, other):
             yield again

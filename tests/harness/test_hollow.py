@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils import checkpoint
 
 from repro_loader.history.events import DataParallel, ModelParallel
 from repro_loader.history.groups import groups_in
@@ -109,6 +110,17 @@ def test_no_loop_waits_for_ever_on_a_hollow_value(monkeypatch):
     weight = nn.init.trunc_normal_(nn.Linear(3, 3).weight, std=0.01, a=-0.03, b=0.03)
     with pytest.raises(RuntimeError, match="a loop waits"):
         any(weight.sum() < 0 for _ in itertools.count())
+
+
+def test_layers_that_need_more_than_their_shapes():
+    layers = nn.ModuleList([nn.Linear(4, 4), nn.LSTM(4, 4), nn.Linear(4, 4)])
+    nn.init.orthogonal_(nn.Linear(9, 2).weight)
+    for _ in range(2):
+        packed = nn.utils.rnn.pack_padded_sequence(layers[0](torch.ones(5, 2, 4)), [5, 3])
+        loss = checkpoint.checkpoint(layers[2], layers[1](packed)[0].data, use_reentrant=False).unsqueeze_(0)
+        assert loss.shape == (1, 8, 4)
+        loss.sum().backward()
+    assert 0 < torch.tensor([loss.detach().sum()] * 2).mean() < 1
 
 
 def test_a_mistake_in_a_shape_is_still_an_error():

@@ -115,6 +115,8 @@ class Rank:
         torch.set_num_threads(1)
         generator_kinds.seed_like_a_fresh_interpreter()
         here.devices = self._choose_devices()
+        if here.devices == "simulated":  # transformers would download kernels for the GPU that it sees.
+            os.environ["USE_HUB_KERNELS"] = "0"
         # Code that was written for `torchrun` joins the group itself, and a script may choose not to.
         install.active.enter_context(Patches()).wrap(dist, "init_process_group", self._join_group)
         if not self.job.script:

@@ -30,7 +30,7 @@ def place_of(value: Any) -> int | None:
     """Return the index of its device, or `PINNED`, or None for ordinary memory."""
     try:
         return getattr(_storage_of(value), _MARK, None) if isinstance(value, torch.Tensor) else None
-    except RuntimeError:  # Sparse and batched tensors have no storage.
+    except (RuntimeError, ValueError):  # Sparse, batched and lazy tensors have no storage.
         return None
 
 
@@ -44,7 +44,7 @@ def device_of(values: Iterable[Any]) -> int | None:
 
 
 def put(tensor: torch.Tensor, place: int | None) -> None:
-    with suppress(RuntimeError):
+    with suppress(RuntimeError, ValueError):
         setattr(_storage_of(tensor), _MARK, place)
 
 

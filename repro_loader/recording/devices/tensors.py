@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from repro_loader.history.values.fields import is_a
 from repro_loader.recording import torch_private
@@ -65,6 +66,8 @@ def perform(generator: torch.Generator, call: Call) -> Any:
         return _moved(call.run(), None)
     if function in (torch.Tensor.to, torch.Tensor.type_as):  # The result goes where the last tensor is.
         return _moved(call.run(), device_of([each for each in call.args if isinstance(each, torch.Tensor)][-1:]))
+    if function is torch.histc and not call.args[0].is_floating_point():  # Only a GPU counts whole numbers.
+        return _placed(function(call.args[0].double(), *call.args[1:], **call.kwargs).to(call.args[0].dtype), source)
     result = _run(call, generator)
     is_an_argument = any(result is each for each in (*call.args, *call.kwargs.values()))
     return result if is_an_argument else _placed(result, source)
@@ -91,7 +94,8 @@ def _placed(result: Any, place: int) -> Any:
 
 
 def _moved(tensor: Any, place: int | None) -> Any:
-    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or place_of(tensor) == place:
+    is_dense = isinstance(tensor, torch.Tensor) and not is_lazy(tensor) and tensor.layout == torch.strided
+    if not is_dense or place_of(tensor) == place:
         return tensor
     put(copy := tensor.clone(), place)
     return copy

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 from types import SimpleNamespace
@@ -111,6 +112,11 @@ def _shard(original: Any, *args: Any, **kwargs: Any) -> None:
     original(given.pop("self"), **given)
 
 
+def _shard_on_the_cpu(patches: Patches, fsdp: Any) -> None:
+    patches.wrap(fsdp.FullyShardedDataParallel, "__init__", _shard)
+    torch_private.keep_shards_in_place(patches, fsdp)
+
+
 def _add_parameters(original: Any, optimizer: Any, group: dict[str, Any]) -> None:
     original(optimizer, group)
     if group.get("capturable"):
@@ -149,9 +155,7 @@ def simulate_training(patches: Patches) -> None:
     patches.set(replicated, "register_comm_hook", lambda wrapper, state, hook: None)  # It shapes gradients alone.
     patches.set(torch.nn.DataParallel, "__init__", _keep_on_one_device)
     torch_private.keep_batch_norm_local(patches)
-    patches.after_import(
-        "torch.distributed.fsdp", lambda module: patches.wrap(module.FullyShardedDataParallel, "__init__", _shard)
-    )
+    patches.after_import("torch.distributed.fsdp", functools.partial(_shard_on_the_cpu, patches))
     patches.wrap(torch.optim.Optimizer, "add_param_group", _add_parameters)
     if hasattr(torch.jit, "load"):
         patches.wrap(torch.jit, "load", _load_script)

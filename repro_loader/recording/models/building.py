@@ -26,6 +26,8 @@ from repro_loader.recording.models.hollow import SMALL, Hollow, found, made_up, 
 from repro_loader.recording.models.layers import Layers
 from repro_loader.recording.models.weights import leave_weights_unread
 
+_FLEX = "torch.nn.attention.flex_attention"
+_OF_RECOMPUTING = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 
 _thread = threading.local()
@@ -52,6 +54,8 @@ class Model:
         patches.enter_context(collectives.performing(_exchange))
         torch_private.hook_module_calls(patches, self._layers.call)
         torch_private.hook_truncated_normal(patches, _draw_until_within_bounds)
+        patches.after_import("torch.utils.checkpoint", lambda it: patches.wrap_everywhere(it, "checkpoint", _keep_all))
+        patches.after_import(_FLEX, lambda it: patches.wrap_everywhere(it, "flex_attention", _attend_flexibly))
         leave_weights_unread(patches, self._endings)
         hook_step = Optimizer.profile_hook_step
         patches.set(Optimizer, "profile_hook_step", staticmethod(lambda step: hook_step(self._stepping_once(step))))
@@ -116,6 +120,18 @@ def _draw_until_within_bounds(original: Any, tensor: Any, *args: Any, **kwargs: 
     return tensor if _is_hollow(tensor) else original(tensor, *args, **kwargs)
 
 
+def _keep_all(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """There is no memory to save, and a layer that ran in the first pass would be skipped in the second."""
+    return function(*args, **{name: value for name, value in kwargs.items() if name not in _OF_RECOMPUTING})
+
+
+def _attend_flexibly(original: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """It has no backward pass on the CPU. These sums have the shapes of its results."""
+    scores = query.sum(-1, keepdim=True) + key.sum()
+    result = scores * value.sum((1, 2), keepdim=True)
+    return (result, scores.squeeze(-1)) if kwargs.get("return_lse") else result
+
+
 def _is_stepping() -> bool:
     return getattr(_thread, "is_stepping", False)
 
@@ -140,7 +156,12 @@ class _LargeAllocations(TorchFunctionMode):
             if shape.numel() > SMALL and shape.is_floating_point():
                 hollow.numbers.have_skipped_draws |= func in (torch.rand, torch.randn)
                 return Hollow(shape, shape.requires_grad)
-        return func(*args, **kwargs)
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError:
+            if func not in (torch.tensor, torch.as_tensor):  # These read a list of losses straight from memory.
+                raise
+            return func(*mapped(made_up, Hollow, args), **kwargs)
 
 
 def _is_called_by_a_new_layer() -> bool:
@@ -177,5 +198,6 @@ def _shard_nothing(patches: Patches, fsdp: Any) -> None:
         original(wrapper, module, *args, **options | {"ignored_states": list(module.parameters())})
 
     patches.wrap(fsdp.FullyShardedDataParallel, "__init__", wrap)
+    torch_private.keep_optimizer_state(patches, fsdp)
     if hasattr(fsdp, "fully_shard"):
         patches.wrap_everywhere(fsdp, "fully_shard", shard)

@@ -16,7 +16,13 @@ from typing import Any, NamedTuple
 import torch
 
 from repro_loader.recording.randomness.generator_kinds import TorchGenerator
-from repro_loader.recording.torch_private import NO_TORCH_FUNCTION, schema_of, without_torch_functions, wrapper_of
+from repro_loader.recording.torch_private import (
+    NO_TORCH_FUNCTION,
+    change_shape_in_place,
+    schema_of,
+    without_torch_functions,
+    wrapper_of,
+)
 
 SMALL = 1 << 20  # values, which cost nothing to make up
 _MOST_MADE_UP = 1 << 27
@@ -198,6 +204,8 @@ def _dispatch(operator: _Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     if operator.returns_nothing:
         return None
     if (written := args[0] if operator.writes else kwargs.get("out")) is not None:
+        if torch.Tag.inplace_view in func.tags and isinstance(written, Hollow):
+            change_shape_in_place(func, args, kwargs)
         return written if isinstance(written, Hollow) else _run_really(func, args, kwargs)
     if func is _aten.index.Tensor:  # A mask of the data settles the shape, if it is not left to the meta device.
         args = (args[0], [index for each in args[1] for index in _as_indices(each)])
@@ -267,18 +275,24 @@ def _forms_of_results(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (key := (func, _key(args), _key(tuple(kwargs.items())))) not in _remembered:
         if len(_remembered) > _MOST_REMEMBERED:
             _remembered.clear()
-        kwargs = mapped(_on_meta, torch.Tensor, kwargs) | ({"device": "meta"} if "device" in kwargs else {})
-        try:
-            results = func(*mapped(_on_meta, torch.Tensor, args), **kwargs)
-        except NotImplementedError:
-            results = None
-        except RuntimeError:
-            if not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*func.tags}:
-                raise
-            results = None
-        _remembered[key] = mapped(Form.of, torch.Tensor, results)
+        forms = _on_the_meta_device(func, args, kwargs)
+        _remembered[key] = forms if forms is not None else _in_half_precision(func, args, kwargs)
     return _remembered[key]
 
 
-def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+def _on_the_meta_device(func: Any, args: Any, kwargs: dict[str, Any], floats: torch.dtype | None = None) -> Any:
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        dtype = floats if floats and tensor.is_floating_point() else tensor.dtype
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
+
+    kwargs = mapped(moved, torch.Tensor, kwargs) | ({"device": "meta"} if "device" in kwargs else {})
+    try:
+        return mapped(Form.of, torch.Tensor, func(*mapped(moved, torch.Tensor, args), **kwargs))
+    except (RuntimeError, ValueError):  # A mistake in a shape is raised again by the real kernel.
+        return None
+
+
+def _in_half_precision(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Some kernels take nothing else, and count on a GPU's autocast."""
+    forms, first = _on_the_meta_device(func, args, kwargs, torch.bfloat16), found(torch.Tensor, args)[0]
+    return mapped(lambda form: form._replace(dtype=first.dtype) if form.dtype.is_floating_point else form, Form, forms)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from repro_loader.history.values.fields import SCALARS
 from repro_loader.recording.callsite import origin_of
@@ -78,9 +79,11 @@ class Layers:
         self._results[key] = mapped(Form.of, Hollow, result) if is_pure else None
         return result
 
-    def _kind_of(self, module: Module) -> _Kind:
+    def _kind_of(self, module: Module) -> _Kind | None:
         if module not in self._kinds:
             parameters, parts = list(module.parameters()), list(module.modules())
+            if any(map(is_lazy, parameters)):
+                return None
             settings = [(type(part), part.extra_repr()) for part in parts]
             description = hash((*settings, *(each.shape for each in parameters)))
             self._kinds[module] = _Kind(description, list(parameters), list(map(weakref.proxy, parts)))
