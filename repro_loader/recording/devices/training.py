@@ -36,11 +36,12 @@ def _index(device: Any) -> int:
 def _as_nccl_would(collective: Collective) -> Any:
     """NCCL only counts the values of whole tensors, can average, and has a future for each of its calls."""
     args, options = collective.args, collective.args[-1] if collective.args else None
+    averages = collective.name in REDUCTIONS and getattr(options, "reduceOp", None) == dist.ReduceOp.AVG
     if collective.name in (*GATHERS_INTO_ONE, *SCATTERS_FROM_ONE):
         args = (args[0].detach().view(-1), args[1].detach().reshape(-1), *args[2:])
-    elif collective.name not in REDUCTIONS:
+    elif not averages:
         return collective.run(*args)
-    if averages := getattr(options, "reduceOp", None) == dist.ReduceOp.AVG:
+    if averages:
         options.reduceOp = dist.ReduceOp.SUM  # type: ignore[union-attr]
     if work := collective.run(*args):
         work.wait()

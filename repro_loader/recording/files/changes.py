@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import psutil
 
 from repro_loader.history.events import NextFile
+from repro_loader.recording.auditing import listening
 from repro_loader.recording.callsite import origin
 from repro_loader.recording.context import current_pass, emit, here
 from repro_loader.recording.hooks import Probe
@@ -42,10 +42,10 @@ class FileChanges(Probe):
         self._changes: dict[int, int] = {}  # the batch of the first one, by pass
 
     def rank_begins(self, lasting: ExitStack) -> None:
-        sys.addaudithook(self._audit)  # It cannot be removed, but the process ends with its run.
+        lasting.enter_context(listening(["open"], self._audit))
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open" and here.in_rank and (path := file_read_by(event, args)):
+        if here.in_rank and (path := file_read_by(event, args)):
             self._note(path)
 
     def _note(self, path: str) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from contextlib import ExitStack
 from typing import Any
 
 from repro_loader.history.events import Loaded, Saved
 from repro_loader.patching import Patches
+from repro_loader.recording.auditing import listening
 from repro_loader.recording.context import emit, here
 from repro_loader.recording.files.writes import SAVE, announce_saves
 from repro_loader.recording.hooks import Probe
@@ -57,14 +57,14 @@ class CheckpointProbe(Probe):
         announce_saves(lasting)
         patches = lasting.enter_context(Patches())
         patches.after_import("safetensors.torch", lambda module: patches.wrap(module, "safe_open", _open_tensors))
-        sys.addaudithook(self._audit)  # It cannot be removed, but the process ends with its run.
+        lasting.enter_context(listening(("open", SAVE, "os.mkdir", "os.rename"), self._audit))
 
     def batch_recorded(self, batch: Any, number: int) -> None:
         self._saved.clear()
         self._folders.clear()
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event not in ("open", SAVE, "os.mkdir", "os.rename") or not isinstance(args[0], (str, bytes, os.PathLike)):
+        if not isinstance(args[0], (str, bytes, os.PathLike)):
             return
         path = os.fsdecode(args[0])
         if event == "os.mkdir":

@@ -24,6 +24,7 @@ import numpy.random
 
 from repro_loader.history.events import Imports, Library
 from repro_loader.patching import Patches
+from repro_loader.recording.auditing import listening
 from repro_loader.recording.callsite import callers, first_caller, origin, origin_of
 from repro_loader.recording.context import emit, here
 from repro_loader.recording.files.writes import AUDITED, writes_of
@@ -70,15 +71,13 @@ class _SafetyWatch(Patches):
         self.wrap(threading.Thread, "start", self._unsafe)
         self.wrap(synchronize.SemLock, "__init__", self._unsafe)
         self._project = [os.getcwd()]
-        self.callback(self._project.clear)
-        sys.addaudithook(self._audit)  # Such a hook cannot be removed.
+        self.enter_context(listening(AUDITED, self._audit))
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if self._project and event in AUDITED:
-            with suppress(OSError, ValueError):
-                paths = [write.path for write in writes_of(event, args) if "__pycache__" not in write.path]
-                if any(is_within(path, self._project) for path in paths):
-                    self._on_unsafe()
+        with suppress(OSError, ValueError):
+            paths = [write.path for write in writes_of(event, args) if "__pycache__" not in write.path]
+            if any(is_within(path, self._project) for path in paths):
+                self._on_unsafe()
 
     def _read_variable(self, original: Any, variables: Any, key: str) -> Any:
         asked = key in TORCHRUN_VARIABLES and not isinstance(key, _ListedName)

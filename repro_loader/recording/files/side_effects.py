@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from repro_loader.history.events import SideEffect
+from repro_loader.recording.auditing import listening
 from repro_loader.recording.callsite import first_caller
 from repro_loader.recording.context import emit_once, heartbeat, here
 
@@ -40,13 +39,11 @@ def note_side_effect() -> None:
         emit_once(SideEffect())
 
 
-@contextmanager
-def watching_side_effects() -> Iterator[None]:
-    watching = True
+def watching_side_effects() -> AbstractContextManager[None]:
     visited: set[int] = set()
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
-        if event not in _WATCHED or not watching or (event in _READS and isinstance(args[0], int)):
+        if event in _READS and isinstance(args[0], int):
             return
         if event == "open" and not here.in_rank:
             _opened.add(_slot(os.path.realpath(args[0]) if os.path.islink(args[0]) else args[0]))
@@ -59,8 +56,4 @@ def watching_side_effects() -> Iterator[None]:
             visited.add(slot)
             heartbeat()
 
-    sys.addaudithook(audit)  # such a hook cannot be removed
-    try:
-        yield
-    finally:
-        watching = False
+    return listening(_WATCHED, audit)

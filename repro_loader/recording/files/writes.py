@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from repro_loader.history.events import WriteRefused
 from repro_loader.patching import Patches
+from repro_loader.recording.auditing import listening
 from repro_loader.recording.callsite import user_site
 from repro_loader.recording.context import emit, here
 from repro_loader.recording.files.side_effects import note_side_effect
@@ -124,19 +125,14 @@ def _consider(write: Write, own: tuple[str, ...]) -> None:
 
 @contextmanager
 def watching_writes() -> Iterator[None]:
-    watching, own = True, (str(here.folder), str(here.meeting), "/dev", "/proc", os.path.realpath(os.devnull))
+    own = (str(here.folder), str(here.meeting), "/dev", "/proc", os.path.realpath(os.devnull))
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
-        if watching and event in AUDITED:
-            with suppress(OSError, ValueError):  # The call itself will say what is wrong with its path.
-                for write in writes_of(event, args):
-                    _consider(write, own)
+        with suppress(OSError, ValueError):  # The call itself will say what is wrong with its path.
+            for write in writes_of(event, args):
+                _consider(write, own)
 
-    sys.addaudithook(audit)  # Such a hook cannot be removed.
-    with ExitStack() as lasting:
+    with listening(AUDITED, audit), ExitStack() as lasting:
         if here.sandbox and not here.sandbox.way.has_a_view:
             announce_saves(lasting)
-        try:
-            yield
-        finally:
-            watching = False
+        yield

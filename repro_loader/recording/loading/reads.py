@@ -12,6 +12,7 @@ from typing import Any
 from repro_loader.history.events import FILE, Read, Swallowed
 from repro_loader.history.values.digest import Description, preview
 from repro_loader.history.values.fields import leaves
+from repro_loader.recording.auditing import listening
 from repro_loader.recording.callsite import definition, location, origin
 from repro_loader.recording.context import emit, here
 from repro_loader.recording.files.changes import file_read_by
@@ -129,10 +130,10 @@ class ReadProbe(Probe):
         self._other_tracer: Any = None
 
     def switch_on(self, lasting: ExitStack) -> None:
-        sys.addaudithook(self._audit)  # It cannot be removed, and does nothing between samples.
+        lasting.enter_context(listening(["open"], self._audit))
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open" and self._follower and (path := file_read_by(event, args)):
+        if self._follower and (path := file_read_by(event, args)):
             self._follower.origins.setdefault(FILE, os.path.realpath(path))
 
     def reader_begins(self, dataset: Any) -> None:

@@ -172,10 +172,13 @@ def _is_called_by_a_new_layer() -> bool:
 
 
 def _exchange(collective: collectives.Collective) -> Any:
-    """Only the size decides whether hollow values travel, since another rank may have a real tensor in their place."""
-    if not (tensors := found(Hollow, collective.args)):
-        return collective.run(*collective.args)
-    if max(each.numel() for each in tensors) > SMALL:
+    """Small hollow values travel as made-up ones, since another rank may have a real tensor in their place."""
+    is_hollow = bool(found(Hollow, collective.args))
+    is_large = any(each.numel() > SMALL and each.is_floating_point() for each in collective.tensors)
+    if is_large and collective.name in ("broadcast", "scatter"):  # Only the sender knows whether these are weights.
+        collective.group.allreduce([senders := torch.tensor(int(is_hollow), device="cpu")]).wait()
+        is_hollow = bool(senders)
+    if is_hollow and is_large:
         return collectives.Finished(collective.tensors[:1])
     return collective.run(*mapped(made_up, Hollow, collective.args))
 
