@@ -241,3 +241,21 @@ def test_pipeline_stages_are_said_to_be_unchecked():
     result = check_script(body, "--ranks=2")
     assert (result.status, result.found) == (2, {})
     assert "pipeline stages are not checked" in result.notes
+
+
+@slow
+def test_a_hollow_model_comes_back_from_safetensors_on_a_restart():
+    script = """
+        from safetensors.torch import load_file, save_file
+
+        model, loader = torch.nn.Linear(1, 3), DataLoader(POINTS, 8)
+        state = load_file(sys.argv[1]) if sys.argv[1:] else {"done": torch.tensor(0), **model.state_dict()}
+        done = int(state.pop("done"))
+        model.load_state_dict(state)
+        for number, batch in enumerate(loader, 1):
+            if number > done:
+                model(batch).sum().backward()
+                save_file({"done": torch.tensor(number), **model.state_dict()}, f"{number}.safetensors")
+    """
+    result = check_script(script, "--ranks=1", "--model=hollow", "--restart-args={checkpoint}")
+    assert result.is_clean("resume-mismatch")

@@ -56,7 +56,7 @@ class CheckpointProbe(Probe):
     def switch_on(self, lasting: ExitStack) -> None:
         announce_saves(lasting)
         patches = lasting.enter_context(Patches())
-        patches.after_import("safetensors.torch", lambda module: patches.wrap(module, "safe_open", _open_tensors))
+        patches.after_import("safetensors", lambda module: patches.wrap_everywhere(module, "safe_open", _open_tensors))
         lasting.enter_context(listening(("open", SAVE, "os.mkdir", "os.rename"), self._audit))
 
     def batch_recorded(self, batch: Any, number: int) -> None:
