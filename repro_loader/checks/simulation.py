@@ -44,4 +44,8 @@ def needs_devices(evidence: Evidence, trace: Trace) -> bool:
 
 def fails_alike(trace: Trace, other: Trace | None) -> bool:
     own, others = trace.of(Failure)[0], other.of(Failure) if other else []
-    return any((each.exception, each.site) == (own.exception, own.site) for each in others)
+    return any(_what_and_where(each) == _what_and_where(own) for each in others)
+
+
+def _what_and_where(failure: Failure) -> tuple[str, ...]:
+    return failure.exception, failure.site, failure.raised_at

@@ -100,6 +100,7 @@ class Failure(Event):
     exception: str = ""  # the name of its class
     call: str = ""  # the line of code at `site`
     # It was raised while data was loaded, or by Python itself in the user's code, so no device can be its cause.
+    raised_at: str = ""  # the innermost line of the user's or of a library
     is_apart_from_devices: bool = False
 
 

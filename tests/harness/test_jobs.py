@@ -259,3 +259,27 @@ def test_a_hollow_model_comes_back_from_safetensors_on_a_restart():
     """
     result = check_script(script, "--ranks=1", "--model=hollow", "--restart-args={checkpoint}")
     assert result.is_clean("resume-mismatch")
+
+
+@slow
+def test_an_evaluation_that_counts_its_batches_gets_them_all_and_is_no_training():
+    script = """
+        class Endless(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return (torch.tensor([n + 0.5]) for n in range(10**9))
+
+        @torch.no_grad()
+        def estimate():
+            batches = iter(DataLoader(Endless(), 2))
+            return [model(next(batches)) for _ in range(20)]
+
+        model, batches = torch.nn.Linear(1, 1), iter(DataLoader(POINTS, 4))
+        ahead = next(batches)
+        estimate()
+        for _ in range(5):
+            loss, ahead = model(ahead).sum(), next(batches)
+            loss.backward()
+    """
+    result = check_script(script, "--ranks=1", "--workers=0", "--max-batches=8")
+    assert result.is_clean("nondeterministic")
+    assert ("the evaluation loader" in result.notes, "train 2" in result.notes) == (True, False)

@@ -49,6 +49,7 @@ def test_queries_have_answers():
         assert free == total == torch.cuda.get_device_properties(1).total_memory
         assert torch.cuda.max_memory_allocated() == torch.cuda.memory_stats()["allocated_bytes.all.peak"] == 0
         assert len(torch.cuda.get_rng_state_all()) == 2
+        assert torch.version.cuda
         assert torch.zeros(1, device="cuda", requires_grad=True).is_leaf
 
 

@@ -15,7 +15,7 @@ from repro_loader.checks.outcomes import Blind, Circumstance, Held, Note, Statem
 from repro_loader.checks.ranks import SINGLE_GPU, ignores_ranks
 from repro_loader.checks.shapes import Shapes
 from repro_loader.errors import UsageError
-from repro_loader.history.events import Failure, Loader, ProbeFailed, Source
+from repro_loader.history.events import Failure, Loader, ProbeFailed, ScriptStopped, Source
 from repro_loader.history.trace import Trace
 from repro_loader.ledger.account import Account, Basis, Bounds, Stage
 from repro_loader.ledger.contract import Contract
@@ -68,7 +68,8 @@ def judge(evidence: Evidence) -> Statements:
 def _nothing_delivered(baseline: Trace) -> Statements:
     size = max((loader.size or 0 for loader in baseline.of(Loader)), default=0)
     yield from (Unexamined(name, "the smallest scenario delivered nothing") for name in NAMES)
-    if size or not baseline.scenario.fuzzing:  # A size that was drawn may be 0.
+    # A size that was drawn may be 0, and the harness may have ended a script before this loader's turn.
+    if (size or not baseline.scenario.fuzzing) and not baseline.of(ScriptStopped):
         message = f"The data has length {size}, yet nothing is delivered." if size else "Nothing is delivered."
         fix = (
             "See that the data is where the pipeline looks for it, and that there is a full batch if drop_last is set."

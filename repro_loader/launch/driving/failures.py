@@ -41,6 +41,7 @@ def failure_of(error: BaseException, phase: str) -> Failure:
         summary = traceback.format_exception_only(error)[-1].strip()
     own = [frame for frame in _FRAME.finditer(text) if origin(frame["file"]) == "user" and frame["file"][0] != "<"]
     site = f"{own[-1]['file']}:{own[-1]['line']}" if own else ""
+    outside = [frame for frame in _FRAME.finditer(text) if origin(frame["file"]) in ("user", "library")]
     kind = _kind(error, phase, summary)
     summary = summary.partition("\n")[0]
     if kind in ("skip", "misuse"):  # the message alone, without the name of our exception
@@ -54,6 +55,7 @@ def failure_of(error: BaseException, phase: str) -> Failure:
         kind,
         exception=type(error).__name__,
         call=call,
+        raised_at=f"{outside[-1]['file']}:{outside[-1]['line']}" if outside else "",
         is_apart_from_devices=_is_apart_from_devices(error),
     )
 

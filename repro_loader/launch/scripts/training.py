@@ -98,7 +98,9 @@ class Training:
 
     def _after_batch(self, each: WatchedPass) -> None:
         earlier = [] if self._has_stepped else self._feeding
-        earlier = [other for other in earlier if not (other.is_over or other.has_given_its_length)]
+        earlier = [
+            other for other in earlier if not (other.is_over or other.is_abandoned or other.has_given_its_length)
+        ]
         self._feeding, self._has_stepped = list(dict.fromkeys([*earlier, each])), False
         if each.stream:  # The first batch of a pass is counted with its second, since it may be a peek.
             self._delivered[each.loader] = self._delivered.get(each.loader, 0) + 1 + (each.given == 2)

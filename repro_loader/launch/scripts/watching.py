@@ -9,6 +9,8 @@ training steps.
 
 from __future__ import annotations
 
+import dis
+import inspect
 import itertools
 import os
 import threading
@@ -30,7 +32,7 @@ from repro_loader.launch.scripts.naming import Birth, Names, Place
 from repro_loader.launch.targets.pipeline import Pipeline
 from repro_loader.patching import Patches
 from repro_loader.recording import torch_private
-from repro_loader.recording.callsite import callers
+from repro_loader.recording.callsite import callers, is_users
 from repro_loader.recording.context import emit, here, in_pass
 from repro_loader.recording.loading import loaders
 from repro_loader.recording.loading.fetches import is_fetching, note_rank_draws
@@ -40,6 +42,7 @@ from repro_loader.settings.perturbations import ReadTwice, Scout
 _MOST_SIZES = 8  # of one loader; one that grows with each epoch would be a new stream every time
 _MOST_IDLE_PASSES = 200  # peeks, and passes beyond the epochs, while nothing trains
 _EXTRA_SECONDS = 15  # that a scout waits for loaders which are used only late
+_LONGEST_COUNT = 2000  # batches of an evaluation that counts them out
 _READ_AHEAD = 2  # batches that a wrapper may hold
 
 _numbers = itertools.count(1)
@@ -75,7 +78,7 @@ class WatchedPass:
         self.stream: WatchedStream | None = None
         self.place = Place.of_caller(assigns=False)
         self.places = {self.place.stack}
-        self.is_over = self.trains = False
+        self.is_over = self.is_abandoned = self.trains = False
         self.is_watched = True
         self.began = time.monotonic_ns()
         self._epoch = max((each.passes for each in watcher.streams_of(self.loader)), default=0)
@@ -146,25 +149,40 @@ class WatchedPass:
         return batch
 
     def _next_unwatched(self, iterator: Iterator[Any]) -> Any:
-        if self._watcher.is_through or not (here.scenario.steps or self._watcher.extra_passes):
+        if (
+            self._watcher.is_through
+            or not (here.scenario.steps or self._watcher.extra_passes)
+            or self._is_counted_out()
+        ):
             return next(iterator)
         if not self.is_over:
             self._cut_short()
         raise StopIteration
 
     def _next_watched(self, iterator: Iterator[Any]) -> Any:
+        is_counted_out = self._is_counted_out()
         if not self._consumer.in_epoch:
+            if is_counted_out:
+                return next(iterator)
             raise StopIteration
         watch.look(fetching=False)  # What the training step has drawn is not the loader's doing.
         with self._current():
             if here.scenario.steps == self.given:
                 self._consumer.restart_clock()  # One training step may take longer than reading all the rest.
-            while 0 < here.scenario.steps <= self.given:
+            while 0 < here.scenario.steps <= self.given and not is_counted_out:
                 self._read(iterator)
                 self._watcher.has_cut = True
-            return self._read(iterator)
+            return self._read(iterator, may_cut=not is_counted_out)
 
-    def _read(self, iterator: Iterator[Any]) -> Any:
+    def _is_counted_out(self) -> bool:
+        """An evaluation may call `next` so many times on a loader with no length, and be ready for no end."""
+        if self.trains or self._declared is not None or self.given > _LONGEST_COUNT:
+            return False
+        frame = next(each for each in callers() if not each.f_code.co_flags & inspect.CO_GENERATOR)
+        is_a_call = "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        return is_users(frame) and is_a_call and "next" in frame.f_code.co_names
+
+    def _read(self, iterator: Iterator[Any], *, may_cut: bool = True) -> Any:
         try:
             batch = next(iterator)
         except StopIteration:
@@ -172,7 +190,9 @@ class WatchedPass:
             raise
         if self._consumer.full:
             self._truncate()
-            raise StopIteration
+            if may_cut:
+                raise StopIteration
+            return batch
         self._consumer.take(batch)
         if self.stream:
             self.stream.delivered = time.monotonic()
@@ -226,6 +246,10 @@ class _Iterator:
 
     def __init__(self, iterator: Any, of: WatchedPass) -> None:
         self._real_iterator, self._pass = iterator, of
+
+    def __del__(self) -> None:
+        if each := vars(self).get("_pass"):
+            each.is_abandoned = each.given > 1  # A script may take one batch from each iterator, and train on that.
 
     def __iter__(self) -> _Iterator:
         return self

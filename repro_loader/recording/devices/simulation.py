@@ -7,7 +7,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from repro_loader.recording.randomness.generator_kinds import TorchGenerator
 from repro_loader.recording.randomness.generators import watch
 
 _NAME, _MEMORY, _CAPABILITY = "simulated device", 80 * 2**30, (8, 0)
+_CUDA_VERSION = "12.8"
 _OTHER_PROPERTIES = {
     **dict.fromkeys(("is_integrated", "is_multi_gpu_board", "pci_bus_id", "pci_device_id", "pci_domain_id"), 0),
     "multi_processor_count": 108,
@@ -143,6 +144,14 @@ def _device_functions(count: int, generator: torch.Generator) -> dict[str, Any]:
     }
 
 
+class _Versions(ModuleType):
+    """Libraries tell a build for GPUs by `torch.version.cuda`."""
+
+    @property
+    def cuda(self) -> Any:
+        return vars(self)["cuda"] or (_CUDA_VERSION if is_asked_from_outside() else None)
+
+
 def _own_copy(function: Any) -> Any:
     """torch.compile's tables need each name to stand for a function of its own."""
     return lambda *args, **kwargs: function(*args, **kwargs)
@@ -167,6 +176,8 @@ def simulating_devices(count: int) -> Iterator[None]:
                 if name in vars(module):
                     patches.set(module, name, value if isinstance(value, type) else _own_copy(value))
         patches.set(torch.cuda, "default_generators", (generator,) * count)
+        patches.callback(setattr, torch.version, "__class__", type(torch.version))
+        torch.version.__class__ = _Versions
         patches.wrap(torch, "get_device_module", _find_module)
         patches.wrap_class(torch, "Stream", lambda real, *args, **kwargs: _Stream(*args, **kwargs), _Stream)
         patches.wrap_class(torch, "Event", lambda real, *args, **kwargs: _Stream(), _Stream)
