@@ -61,7 +61,7 @@ def survey(runs: ScriptRuns, options: Options) -> Survey:
     scenario = first.run.scenario.but(stops_if_large=False)
     found.statements += model_choice.remarks(first)
     cuts = [cut.batches for trace in first.training.values() for cut in trace.of(PassCut)]
-    extra_passes = max(each.extra_passes for trace in first.streams.values() for each in trace.of(PassOf))
+    extra_passes = _passes_to_wait(first)
     has_no_loader = any(not stream.has_loader for stream in first.training)
     length = _STEPS_WITHOUT_A_LOADER if has_no_loader else min(cuts, default=scenario.extent.max_batches)
     wider = _on_several_ranks(runs, found, scenario.but(extra_passes=extra_passes, max_batches=length))
@@ -96,6 +96,14 @@ def survey(runs: ScriptRuns, options: Options) -> Survey:
     if found.base.spawns:
         found.statements.append(Note("The script starts its own ranks, which here share one node and one hash seed."))
     return found
+
+
+def _passes_to_wait(first: ScriptTrace) -> int:
+    """Return how many passes beyond its epochs a run needs to reach each loader, even a run of one epoch."""
+    passes = [trace.of(PassOf) for trace in first.streams.values()]
+    training = min((each.time for trace in first.training.values() for each in trace.of(PassOf)), default=0)
+    early = sum(each.time < training for own in passes for each in own[first.run.scenario.ranks :])
+    return early + max(each.extra_passes for own in passes for each in own)
 
 
 def _shapes(options: Options) -> list[Scenario]:

@@ -275,7 +275,7 @@ def test_an_evaluation_that_counts_its_batches_gets_them_all_and_is_no_training(
 
         model, batches = torch.nn.Linear(1, 1), iter(DataLoader(POINTS, 4))
         ahead = next(batches)
-        estimate()
+        losses = [estimate() for split in ("first", "second")]
         for _ in range(5):
             loss, ahead = model(ahead).sum(), next(batches)
             loss.backward()
