@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -283,3 +284,26 @@ def test_an_evaluation_that_counts_its_batches_gets_them_all_and_is_no_training(
     result = check_script(script, "--ranks=1", "--workers=0", "--max-batches=8")
     assert result.is_clean("nondeterministic")
     assert ("the evaluation loader" in result.notes, "train 2" in result.notes) == (True, False)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("library", "loader"),
+    [
+        ("accelerate", "accelerate.Accelerator().prepare(DataLoader(POINTS, 4, shuffle=True))"),
+        ("torchdata.stateful_dataloader", "torchdata.stateful_dataloader.StatefulDataLoader(POINTS, 4, shuffle=True)"),
+    ],
+    ids=["accelerate", "torchdata"],
+)
+def test_a_wrapped_loader_has_a_second_epoch_after_one_that_was_cut(library, loader):
+    if not find_spec(library.partition(".")[0]):
+        pytest.skip(f"{library} is not installed")
+    script = f"""
+        import {library}
+
+        torch.manual_seed(0)
+        loader = {loader}
+        for batch in (batch for epoch in range(3) for batch in loader):
+            batch.requires_grad_().sum().backward()
+    """
+    assert check_script(script, "--ranks=1", "--max-batches=6", workers="0,2").is_clean("repeated-epoch")

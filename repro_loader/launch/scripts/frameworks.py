@@ -76,8 +76,8 @@ def distribute_on_the_cpu() -> None:
 
 def finish_pass(source: Any) -> bool:
     """Do what a wrapper does at the end of a pass that we cut short. Return False if that is not known."""
-    if not is_a(source, "accelerate", "DataLoaderStateMixin"):
-        return is_a(source, "torchdata", "StatefulDataLoader")
+    if not is_a(source, "accelerate.data_loader", "DataLoaderStateMixin"):
+        return is_a(source, "torchdata.stateful_dataloader", "StatefulDataLoader")
     source.iteration = getattr(source, "iteration", 0) + 1  # It seeds the next shuffle.
     source.end()
     return True

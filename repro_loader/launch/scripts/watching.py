@@ -290,6 +290,10 @@ class Watcher:
         patches.wrap(DistributedSampler, "__init__", self._build_sampler)
         patches.wrap(DataLoader, "__init__", self._build_loader)
         self._watch_passes_of(DataLoader)
+        patches.after_import(  # It does not call the constructor of its base class.
+            "torchdata.stateful_dataloader",
+            lambda it: patches.wrap(it.StatefulDataLoader, "__init__", self._build_loader),
+        )
 
     def streams_of(self, loader: str) -> list[WatchedStream]:
         return [stream for stream in self._streams if stream.loader == loader]
