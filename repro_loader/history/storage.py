@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 
 from repro_loader.errors import UsageError
+from repro_loader.history import lessons  # noqa: F401  (The decoder must know its events.)
 from repro_loader.history.events import Event
 from repro_loader.settings.scenario import Scenario
 

@@ -49,6 +49,7 @@ from repro_loader.recording.resources.census import CensusProbe, watching_segmen
 from repro_loader.recording.resources.memory import MemoryProbe
 from repro_loader.recording.state.handles import HandleProbe
 from repro_loader.recording.state.reread import RereadProbe
+from repro_loader.recording.supervision.probe import LessonProbe
 from repro_loader.recording.timing.delays import DelayProbe
 from repro_loader.recording.timing.locks import watching_locks
 from repro_loader.recording.timing.sections import marking_named_sections, watching_sections
@@ -72,6 +73,7 @@ _PROBES = (
     PrefillProbe,
     ReadProbe,
     CheckpointProbe,
+    LessonProbe,
 )
 
 # A run's processes are thrown away with it, so their probes stay on.

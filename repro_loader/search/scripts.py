@@ -16,6 +16,7 @@ from pathlib import Path
 from repro_loader.checks.check import ORDER, Check
 from repro_loader.checks.coverage import disjoint
 from repro_loader.checks.evidence import Evidence
+from repro_loader.checks.judging import judge
 from repro_loader.checks.outcomes import Blind, Held, Note, Statement, Statements, Violated
 from repro_loader.checks.registry import checks_of
 from repro_loader.checks.resume import restarts, states
@@ -34,6 +35,7 @@ from repro_loader.search.script_runs import RunsOfStream, ScriptRuns
 from repro_loader.search.surveying import Survey, survey
 from repro_loader.settings.names import FAMILIES, MISSING, OVERLAP
 from repro_loader.settings.options import Options
+from repro_loader.settings.perturbations import Scout
 from repro_loader.settings.scenario import Scenario
 from repro_loader.settings.script import Script
 from repro_loader.wording import listed
@@ -109,6 +111,8 @@ def _chosen(known: list[Stream], number: int | None) -> list[Stream]:
 
 
 def _judge_streams(runs: ScriptRuns, streams: list[Stream], found: Survey, checks: list[Check]) -> Iterator[_Judged]:
+    of_the_loop = [check for check in checks if check.family == "supervision"]
+    checks = [check for check in checks if check not in of_the_loop]
     lead = streams[0] if streams else None
     evidence = _evidence_for(lead, found.options)
     matrix = Matrix(Evidence(found.options), checks, found.base)
@@ -122,6 +126,7 @@ def _judge_streams(runs: ScriptRuns, streams: list[Stream], found: Survey, check
             yield step
 
     statements = gather(RunsOfStream(runs, lead, leads=True), evidence, checks, plan())
+    statements += _from_the_scouts(runs, lead, found.options, of_the_loop)
     yield _Judged(lead, evidence, [*statements, *matrix.notes, *_early_ends(evidence)])
     others = [check for check in checks if check is not restarts.CHECK_OF_SCRIPTS]
     for_others = dataclasses.replace(found.options, source=None, mixture=None, invariant=None)
@@ -131,7 +136,18 @@ def _judge_streams(runs: ScriptRuns, streams: list[Stream], found: Survey, check
         of_stream = RunsOfStream(runs, stream, leads=False)
         # With no loader, evaluation has no epochs, and is only held against the training data.
         own = others if stream.has_loader else []
-        yield _Judged(stream, evidence, gather(of_stream, evidence, own, [found.failed, *planned]))
+        statements = gather(of_stream, evidence, own, [found.failed, *planned])
+        if stream.role in ("validation", "test") and stream.has_loader:
+            statements += _from_the_scouts(runs, stream, found.options, of_the_loop)
+        yield _Judged(stream, evidence, statements)
+
+
+def _from_the_scouts(runs: ScriptRuns, stream: Stream | None, options: Options, checks: list[Check]) -> list[Statement]:
+    """Only the survey's runs train on every batch, and those are not among the evidence of the matrix."""
+    scouts = [made for scenario, made in runs.made.items() if scenario.has(Scout) and scenario.steps != 1]
+    evidence = _evidence_for(stream, options)
+    evidence.add(made.streams[stream] for made in scouts if stream in made.streams)
+    return [each for each in judge(evidence, checks) if not isinstance(each, Note)]
 
 
 def _evidence_for(stream: Stream | None, options: Options) -> Evidence:
@@ -204,7 +220,9 @@ def _gaps(judged: _Judged) -> Statements:
     if not judged.evidence.plain and judged.stream.has_loader:
         yield Note(f"The {name} loader was not checked: no run showed it by itself.")
     for each in judged.statements:
-        if isinstance(each, Blind) and each.name in (OVERLAP, MISSING):
+        if isinstance(each, (Held, Blind)) and each.name == "ungathered-evaluation":
+            yield each
+        elif isinstance(each, Blind) and each.name in (OVERLAP, MISSING):
             if judged.stream.role == TRAIN:
                 yield dataclasses.replace(each, reason=f"{name}: {each.reason}")
             elif not each.of_ranks:

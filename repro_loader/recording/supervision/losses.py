@@ -1,0 +1,298 @@
+"""Read one training step: the tokens that are embedded, and the target that the loss gives each of them.
+
+A loss picks one score for each position, so its operands name the targets, and the gradient of its result tells which
+count. Neither needs the model's values. Where no such call is made, the gradient of the scores shows the targets.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from repro_loader.history.lessons import NO_TARGET, UNKNOWN, Lesson, Reach
+from repro_loader.history.values.rows import Column
+from repro_loader.ledger.lessons import restarts_in, shift_of
+from repro_loader.recording.callsite import user_site
+from repro_loader.recording.models.hollow import Hollow
+from repro_loader.recording.supervision.attention import Attention, ends_of, inputs_behind
+from repro_loader.recording.supervision.tensors import PRODUCTS, Call, Origins, Places, has_values, is_whole, table_of
+
+_MOST_TABLES = 32
+_TABLE = 1 << 32  # A place's number is that of its table times this, plus its place in the table.
+_DOMINANT = 0.4  # of a gradient's absolute sum; the target of a plain cross-entropy has half
+_CONTRASTS = {"exp", "relu", "clamp", "clip", "clamp_min", "minimum", "maximum", "sigmoid", "log_sigmoid", "softplus"}
+_MOVES = {"cat", "concat", "concatenate", "pad", "roll", "setitem"}
+
+
+@dataclass(eq=False)
+class _Table:
+    """Whole numbers that were looked up in an embedding."""
+
+    number: int
+    tokens: Column
+    size: int  # of the embedding
+    embedded: Tensor
+    companions: list[Column]
+    site: str
+    heads: list[Column] = field(default_factory=list)
+    reach: Reach | None = None  # by row, even where the tokens have time on their first axis
+    learns: Column | None = None  # for each place, whether a gradient came back to it
+    scores: tuple[Tensor, Tensor] | None = None  # one score for each of some places, and those places
+    was_picked: bool = False
+    asks_for_the_next: bool = False
+    is_moved: bool = False  # the model may shift its embeddings by itself
+
+    @functools.cached_property
+    def is_a_count(self) -> bool:
+        is_one = any(restarts_in(each) is not None for each in (self.tokens, self.tokens.T))
+        return is_one or len(np.unique(self.tokens)) <= 2
+
+    def fits(self, width: int) -> bool:
+        """A head may lack a few special tokens, or be rounded up."""
+        return abs(width - self.size) <= max(2, self.size // 16)
+
+    def spread(self, places: Tensor, values: Tensor, fill: int = NO_TARGET) -> Column:
+        table = np.full(self.tokens.size, fill)
+        table[table_of(places).ravel() % _TABLE] = table_of(values).ravel()
+        return table.reshape(self.tokens.shape)
+
+    def add_targets(self, targets: Column) -> None:
+        """A loss may come in parts. Those that meet at some position belong to different heads."""
+        for head in self.heads:
+            if ((head == targets) | (head == NO_TARGET) | (targets == NO_TARGET)).all():
+                return np.copyto(head, targets, where=targets != NO_TARGET)
+        return self.heads.append(targets)
+
+    def add_learning(self, flags: Column) -> None:
+        self.learns = flags if self.learns is None else self.learns | flags
+
+
+class Step:
+    """All that happens between two backward passes."""
+
+    def __init__(self, origins: Origins, guarded: Callable[[Callable[[], Any]], Any]) -> None:
+        """`guarded` makes a call whose failure must not be the script's."""
+        self._origins, self._guarded = origins, guarded
+        self._places, self._attention = Places(), Attention()
+        self.tables: deque[_Table] = deque(maxlen=_MOST_TABLES)
+        self.given: list[Tensor] = []  # to the model's latest call
+        self._count = 0
+        self._has_picked = self._is_rewarded = self._is_asking = False
+
+    def note(self, call: Call, result: Any) -> None:
+        if call.name == "embedding":
+            self._note_lookup(call, result)
+        if not self.tables:
+            return
+        self._places.note(call, result, self._count)
+        if unseen := [each for each in self.tables if not each.reach]:
+            self._note_attention(call, result, unseen)
+        if not isinstance(result, Tensor) or not result.requires_grad:
+            return
+        if call.name in ("cross_entropy", "nll_loss") and is_whole(call.args[1]) and call.args[0].ndim > 1:
+            self._note_cross_entropy(call, result)
+        elif call.name in ("gather", "take_along_dim"):
+            self._note_gather(call, result)
+        elif call.name in PRODUCTS and result.ndim > 1 and any(each.fits(result.shape[-1]) for each in self.tables):
+            self._note_scores(result)
+        elif call.name in _CONTRASTS and self._has_picked and 0 < result.ndim <= 2:
+            self._is_rewarded = True
+
+    # The model
+
+    def _note_lookup(self, call: Call, embedded: Tensor) -> None:
+        ids, weight = call.args[:2]
+        if is_whole(ids) and ids.ndim == 2 and ids.numel():
+            self._count += 1
+            alike = [each for each in self.given if each is not ids and each.numel() == ids.numel()]
+            companions = [table_of(each).reshape(ids.shape) for each in alike if _is_beside(each, ids)]
+            site = self._origins.of(ids)
+            self.tables.append(table := _Table(self._count, table_of(ids), len(weight), embedded, companions, site))
+            self._on_gradient(embedded, lambda gradient: _note_learning(table, gradient))
+
+    def _note_attention(self, call: Call, result: Any, unseen: list[_Table]) -> None:
+        """The first attention after a lookup is over its tokens. A later one may be over an encoder's."""
+        made = call.args[0] if call.name == "setitem" else result
+        if call.name in _MOVES and made.ndim == 3 and made.is_floating_point():
+            joins_features = call.name != "roll" and {each.shape[:2] for each in call.operands} == {made.shape[:2]}
+            for table in unseen:
+                table.is_moved |= not joins_features and sorted(made.shape[:2]) == sorted(table.tokens.shape)
+        if found := self._attention.visible_in(call, result):
+            stacked, visible = found
+            length = visible.shape[-1]
+            for table in unseen:
+                if length in table.tokens.shape and not stacked % (rows := table.tokens.size // length):
+                    by_row = visible.reshape(rows, -1, length, length).any(1) if len(visible) > 1 else visible
+                    table.reach = Reach(*(table_of(each.expand(rows, length)) for each in ends_of(by_row)))
+
+    def _locate(self, scores: Tensor, axis: int) -> tuple[_Table, Tensor] | None:
+        """Return the table that the scores are for, and the place of each vector along `axis`."""
+
+        def numbered(tensor: Tensor, moment: int) -> Tensor | None:
+            tables = [each for each in self.tables if each.number <= moment and each.tokens.shape == tensor.shape[:-1]]
+            if not tables or tensor.is_leaf:  # The model is cut off from it, and may learn in several passes.
+                return None
+            table = max(tables, key=lambda each: (each.fits(scores.shape[axis]), not each.is_a_count, each.number))
+            return (table.number * _TABLE + torch.arange(table.tokens.size, device="cpu")).view(*table.tokens.shape, 1)
+
+        places = self._places.of(scores, numbered)
+        if places is None or places.ndim != scores.ndim or places.shape[axis] != 1 or not places.numel():
+            return None
+        number, places = int(places.max()) // _TABLE, places.squeeze(axis)
+        table = next(each for each in self.tables if each.number == number)
+        if table.fits(scores.shape[axis]):
+            table.scores = scores.select(axis, 0), places
+        # A classifier reads one position of each row.
+        return (table, places) if table.scores or 2 * places.numel() > table.tokens.size else None
+
+    # The loss
+
+    def _on_gradient(self, tensor: Tensor, read: Callable[[Tensor], Any]) -> None:
+        if tensor.requires_grad:
+            tensor.register_hook(lambda gradient: None if self._is_asking else self._guarded(lambda: read(gradient)))  # type: ignore[no-untyped-call]
+
+    def _note_cross_entropy(self, call: Call, result: Tensor) -> None:
+        scores, labels = call.args[:2]
+        is_ignored = labels == call.kwargs.get("ignore_index", -100)
+        if has_values(weights := call.kwargs.get("weight")):
+            is_ignored |= weights[labels.masked_fill(is_ignored, 0)] == 0
+        self._note_pick(scores, 1, labels, labels.masked_fill(is_ignored, NO_TARGET), result, pull=1)
+
+    def _note_gather(self, call: Call, result: Tensor) -> None:
+        scores, labels = call.operands[0], call.operands[-1]
+        axis = call.argument(1 if call.name == "gather" else 2, "dim")
+        picks_one = isinstance(axis, int) and is_whole(labels) and labels.shape[axis] == 1
+        if picks_one and any(each.fits(scores.shape[axis]) for each in self.tables):
+            self._note_pick(scores, axis, labels, labels.squeeze(axis).clone(), result, pull=-1)
+
+    def _note_pick(self, scores: Tensor, axis: int, labels: Tensor, targets: Tensor, result: Tensor, pull: int) -> None:
+        """`pull` is the sign of the gradient where the loss wants the target to become likelier."""
+        if not (found := self._locate(scores, axis)) or found[1].shape != targets.shape:
+            return
+        table, places = found
+        table.site, self._has_picked = self._origins.of(labels) or table.site or user_site(), True
+        table.asks_for_the_next |= shift_of([(table.tokens, table.spread(places, targets))]) == 1
+
+        def read(gradient: Tensor) -> Tensor | None:
+            if has_values(gradient) and gradient.ndim:
+                weights = gradient.reshape(targets.shape).nan_to_num(0)
+                self._is_rewarded |= bool((weights * pull < 0).any())
+                table.add_targets(table.spread(places, targets.masked_fill(weights == 0, NO_TARGET)))
+            elif not gradient.ndim:
+                table.add_targets(table.spread(places, targets))
+            table.was_picked = True
+            return Hollow(gradient) if isinstance(scores, Hollow) else None  # It would grow as large as the scores.
+
+        self._on_gradient(result, read)
+
+    def _note_scores(self, scores: Tensor) -> None:
+        if not (found := self._locate(scores, -1)):
+            return
+        table, places = found
+
+        def read(gradient: Tensor) -> None:
+            if has_values(gradient):
+                lowest, highest = gradient.aminmax(dim=-1)
+                table.add_learning(table.spread(places, highest > lowest, 0))
+                if not table.was_picked and (targets := _targets_in(gradient)) is not None:
+                    self._is_rewarded |= bool(((targets >= 0) & ((gradient > 0).sum(-1) == 1)).any())
+                    table.add_targets(table.spread(places, targets))
+
+        self._on_gradient(scores, read)
+
+    # The backward pass
+
+    def before_backward(self, loss: Any, *, may_ask: bool) -> None:
+        if isinstance(loss, Hollow) and self._has_picked:  # A real gradient stays real while only data weighs it.
+            loss.register_hook(lambda gradient: torch.ones(gradient.shape, dtype=gradient.dtype, device="cpu"))  # type: ignore[no-untyped-call]
+        for table in self.tables:
+            table.reach = None if table.is_moved else table.reach
+            is_packed = any(np.any(restarts_in(each)) for each in table.companions)
+            if may_ask and not table.reach and (is_packed or not table.asks_for_the_next):
+                self._is_asking = True
+                try:
+                    table.reach = _reach_by_gradient(table)
+                finally:
+                    self._is_asking = False
+
+    def lessons(self) -> Iterator[Lesson]:
+        largest = max((each.size for each in self.tables if not each.is_a_count), default=0)
+        for table in self.tables:
+            if table.heads or table.scores or (table.size == largest and not table.is_a_count):
+                counts = [each.tokens for each in self.tables if each.is_a_count and each is not table]
+                table.companions += [each for each in counts if each.shape == table.tokens.shape]
+                yield _lesson_of(table, self._is_rewarded)
+
+
+def _is_beside(tensor: Tensor, ids: Tensor) -> bool:
+    """A mask may have further axes of length 1, and may be made of floats."""
+    if not has_values(tensor) or tensor.squeeze().shape != ids.squeeze().shape:
+        return False
+    return is_whole(tensor) or bool(((tensor == 0) | (tensor == 1)).all())
+
+
+def _note_learning(table: _Table, gradient: Tensor) -> None:
+    if has_values(gradient):
+        table.add_learning(table_of((gradient.abs() > 0).any(-1)))
+
+
+def _targets_in(gradient: Tensor) -> Tensor | None:
+    """A loss that pulls or pushes one token has a gradient that this token dominates. Any other gives None."""
+    (lowest, pulled), (highest, pushed), total = gradient.min(-1), gradient.max(-1), gradient.abs().sum(-1)
+    is_pushed = ((gradient > 0).sum(-1) == 1) & ((gradient < 0).sum(-1) > 1)
+    is_clear = highest.where(is_pushed, -lowest) >= _DOMINANT * total
+    if 20 * (~is_clear).sum() > (total != 0).sum():
+        return None
+    return pushed.where(is_pushed, pulled).masked_fill(~is_clear, UNKNOWN).masked_fill(total == 0, NO_TARGET)
+
+
+def _reach_by_gradient(table: _Table) -> Reach | None:
+    """Ask for one late position. Its token differs from those around it, so it is no padding and nor is the next."""
+    if not table.scores or not has_values(table.scores[0]) or not table.embedded.requires_grad:
+        return None
+    scores, places = table.scores[0].flatten(), table_of(table.scores[1]).ravel() % _TABLE
+    tokens, width = table.tokens, table.tokens.shape[1]
+    is_inner = np.pad((tokens[:, 1:-2] != tokens[:, 2:-1]) & (tokens[:, 2:-1] != tokens[:, 3:]), ((0, 0), (1, 2)))
+    if width < 4 or not len(inner := np.flatnonzero(is_inner.ravel()[places])):
+        return None
+    chosen = inner[np.argsort(places[inner] % width + places[inner] // width)[3 * len(inner) // 4]]
+    if (seen := inputs_behind(scores[chosen], table.embedded)) is None:
+        return None
+    row, column = divmod(int(places[chosen]), width)
+    if seen[:, column].sum() > seen[row].sum():
+        seen, row, column = seen.T, column, row
+    reach = Reach(np.full(seen.shape, UNKNOWN), np.full(seen.shape, UNKNOWN))
+    reach.first[row, column], reach.last[row, column] = ends_of(seen[row])
+    return reach
+
+
+def _lesson_of(table: _Table, is_rewarded: bool) -> Lesson:
+    is_time_first = bool(table.reach and table.reach.first.shape != table.tokens.shape) or (
+        not table.asks_for_the_next and any(shift_of([(table.tokens.T, head.T)]) in (1, 2) for head in table.heads)
+    )
+
+    def by_row(each: Column) -> Column:
+        return each.T if is_time_first else each
+
+    def stored(each: Column) -> Column:
+        return by_row(each).astype(np.int32).ravel()
+
+    fits = table.reach and table.reach.first.shape == by_row(table.tokens).shape
+    return Lesson(
+        by_row(table.tokens).shape[1],
+        stored(table.tokens),
+        list(map(stored, table.heads)),
+        list(map(stored, table.companions)),
+        Reach(*(each.astype(np.int32).ravel() for each in table.reach)) if table.reach and fits else None,
+        [] if table.learns is None else np.flatnonzero(by_row(table.learns).any(axis=1)).tolist(),
+        predicts_tokens=bool(table.scores),
+        is_rewarded=is_rewarded,
+        site=table.site,
+    )

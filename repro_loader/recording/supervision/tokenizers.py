@@ -1,0 +1,50 @@
+"""Find the pipeline's tokenizer, so that a witness can show words. No library is imported for that."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from repro_loader.history.lessons import Vocabulary
+from repro_loader.recording.reach import reachable
+
+_MOST_OBJECTS = 5000
+_KINDS = ("PreTrainedTokenizerBase", "Tokenizer", "Encoding", "SentencePieceProcessor")
+_LIBRARIES = ("transformers", "tokenizers", "tiktoken", "sentencepiece")
+
+
+def _library_of(value: Any) -> str | None:
+    bases = (base for base in type(value).__mro__ if base.__name__ in _KINDS)
+    return next((name for base in bases if (name := base.__module__.partition(".")[0]) in _LIBRARIES), None)
+
+
+def tokenizer_near(roots: Iterable[Any]) -> Any:
+    nearest = itertools.islice(reachable({str(n): root for n, root in enumerate(roots)}, width=16), _MOST_OBJECTS)
+    return next((value for _, value in nearest if _library_of(value)), None)
+
+
+def vocabulary_of(tokenizer: Any, tokens: Collection[int]) -> Vocabulary | None:
+    """Return None if it cannot be the one that made these tokens."""
+    try:
+        match _library_of(tokenizer):
+            case "transformers":
+                added = [token for token, each in tokenizer.added_tokens_decoder.items() if each.special]
+                word, special = tokenizer.convert_ids_to_tokens, [*tokenizer.all_special_ids, *added]
+                end = tokenizer.eos_token_id
+            case "tokenizers":
+                added = [token for token, each in tokenizer.get_added_tokens_decoder().items() if each.special]
+                word, special, end = tokenizer.id_to_token, added, None
+            case "tiktoken":
+                special = list(map(tokenizer.encode_single_token, tokenizer.special_tokens_set))
+                word, end = lambda token: tokenizer.decode([token]), None
+            case _:
+                word, special, end = (
+                    tokenizer.id_to_piece,
+                    list(filter(tokenizer.is_control, tokens)),
+                    tokenizer.eos_id(),
+                )
+        words = {token: word(token) for token in tokens}
+    except Exception:  # Each library has its own error for a token that it lacks.
+        return None
+    return Vocabulary(words, special, end) if all(isinstance(each, str) for each in words.values()) else None
