@@ -9,7 +9,7 @@ from msgspec import field
 from repro_loader.history.events import Event
 from repro_loader.history.values.rows import Column
 
-NO_TARGET = -1
+NO_TARGET = NO_TOKEN = -1  # A position has no token where the model was given a picture or a learnt vector.
 UNKNOWN = -2  # a target that is no single token, or a reach that was not seen
 
 

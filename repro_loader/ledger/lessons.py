@@ -196,4 +196,4 @@ class Course:
 
 def _starts_of_runs(tokens: Column) -> Column:
     starts: Column = (tokens == ahead(tokens, 1)) & (tokens == ahead(tokens, 2)) & (tokens != ahead(tokens, -1))
-    return starts
+    return starts & (tokens >= 0)

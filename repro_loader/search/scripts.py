@@ -137,7 +137,9 @@ def _judge_streams(runs: ScriptRuns, streams: list[Stream], found: Survey, check
         # With no loader, evaluation has no epochs, and is only held against the training data.
         own = others if stream.has_loader else []
         statements = gather(of_stream, evidence, own, [found.failed, *planned])
-        if stream.role in ("validation", "test") and stream.has_loader:
+        # A pass with no name may prepare data for its own rank, but then it is made only once.
+        is_scored = stream.role != "evaluation" or any(len(trace.epochs) > 1 for trace in evidence.traces)
+        if stream.role != TRAIN and stream.has_loader and is_scored:
             statements += _from_the_scouts(runs, stream, found.options, of_the_loop)
         yield _Judged(stream, evidence, statements)
 

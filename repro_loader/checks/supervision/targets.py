@@ -34,6 +34,11 @@ _ONLY_LOOKS_LIKE_PADDING = Circumstance(
     "neither a mask nor the collation shows that it is padding",
     "No mask shows that it is padding, so this may be intended.",
 )
+_ONE_TOKEN_TOO_FAR = Circumstance(
+    "warning",
+    "only the first token of padding after a sample's end is a target",
+    "The loss's mask may lack the shift that the labels have.",
+)
 _IN_SOME_ROWS = Circumstance("warning", "some rows have a target", "")
 
 
@@ -65,7 +70,7 @@ def _loss_on_padding(course: Course) -> Statement:
     target, count, total = commonest(head[flags & (head >= 0)] for each, flags in inner for head in each.heads)
     # Where the targets vary, the model fills in blanks, or they belong to a decoder.
     if count < max(_FEWEST_PADS, NEARLY_ALL * total):
-        return Held(_PADDING)
+        return _first_pad_trained(course, course.padding.token) or Held(_PADDING)
     fields = course.taught[0].lesson.fields
     if other := [name for name in fields if name != "attention_mask" and ("mask" in name or "weight" in name)]:
         return Blind(_PADDING, f"the labels include padding, which the field {other[0]!r} may take out of the loss")
@@ -75,6 +80,19 @@ def _loss_on_padding(course: Course) -> Statement:
     # With no model and no mask, the loss may well be told to ignore that token.
     is_shown = course.padding.shown_by == "a mask" or (course.padding.shown_by and course.has_a_model)
     return violated(_PADDING, course, message, marks, circumstance=None if is_shown else _ONLY_LOOKS_LIKE_PADDING)
+
+
+def _first_pad_trained(course: Course, pad: int) -> Statement | None:
+    """Where no other token closes the samples, the first padding token serves for that."""
+    closing = _closing_tokens(course)[:1]
+    marks = [
+        (each, np.isin(each.tokens, closing) & each.real & ahead(~each.real, 1, 0) & (head == pad))
+        for each, head in course.next_token_heads()
+    ]
+    if count_of(marks) < _FEWEST_PADS or not course.has_a_model:
+        return None
+    message = f"In {count_of(marks)} of {rows_in(course.taught)} rows the first token of padding is a target."
+    return violated(_PADDING, course, message, marks, circumstance=_ONE_TOKEN_TOO_FAR)
 
 
 def _last_positions(sheet: Sheet) -> Column:
@@ -150,7 +168,7 @@ CHECK = Check(
             _PADDING,
             meaning="Padding is trained on.",
             fix="Set the labels to -100 wherever the attention mask is 0, or give the loss an ignore_index.",
-            circumstances=(_ONLY_LOOKS_LIKE_PADDING,),
+            circumstances=(_ONLY_LOOKS_LIKE_PADDING, _ONE_TOKEN_TOO_FAR),
         ),
         finding(
             _END,

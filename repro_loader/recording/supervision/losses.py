@@ -16,10 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from repro_loader.history.lessons import NO_TARGET, UNKNOWN, Lesson, Reach
+from repro_loader.history.lessons import NO_TARGET, NO_TOKEN, UNKNOWN, Lesson, Reach
 from repro_loader.history.values.rows import Column
 from repro_loader.ledger.lessons import restarts_in, shift_of
-from repro_loader.recording.callsite import user_site
 from repro_loader.recording.models.hollow import Hollow
 from repro_loader.recording.supervision.attention import Attention, ends_of, inputs_behind
 from repro_loader.recording.supervision.tensors import PRODUCTS, Call, Origins, Places, has_values, is_whole, table_of
@@ -28,7 +27,7 @@ _MOST_TABLES = 32
 _TABLE = 1 << 32  # A place's number is that of its table times this, plus its place in the table.
 _DOMINANT = 0.4  # of a gradient's absolute sum; the target of a plain cross-entropy has half
 _CONTRASTS = {"exp", "relu", "clamp", "clip", "clamp_min", "minimum", "maximum", "sigmoid", "log_sigmoid", "softplus"}
-_MOVES = {"cat", "concat", "concatenate", "pad", "roll", "setitem"}
+_JOINS, _MOVES = ("cat", "concat", "concatenate"), ("pad", "roll", "setitem")
 
 
 @dataclass(eq=False)
@@ -53,6 +52,10 @@ class _Table:
     def is_a_count(self) -> bool:
         is_one = any(restarts_in(each) is not None for each in (self.tokens, self.tokens.T))
         return is_one or len(np.unique(self.tokens)) <= 2
+
+    @property
+    def places(self) -> Tensor:
+        return (self.number * _TABLE + torch.arange(self.tokens.size, device="cpu")).view(*self.tokens.shape, 1)
 
     def fits(self, width: int) -> bool:
         """A head may lack a few special tokens, or be rounded up."""
@@ -84,23 +87,23 @@ class Step:
         self.tables: deque[_Table] = deque(maxlen=_MOST_TABLES)
         self.given: list[Tensor] = []  # to the model's latest call
         self._count = 0
-        self._has_picked = self._is_rewarded = self._is_asking = False
+        self._has_scored = self._has_picked = self._is_rewarded = self._is_asking = False
 
     def note(self, call: Call, result: Any) -> None:
         if call.name == "embedding":
             self._note_lookup(call, result)
         if not self.tables:
             return
-        self._places.note(call, result, self._count)
         if unseen := [each for each in self.tables if not each.reach]:
             self._note_attention(call, result, unseen)
+        self._places.note(call, result, self._count)
         if not isinstance(result, Tensor) or not result.requires_grad:
             return
         if call.name in ("cross_entropy", "nll_loss") and is_whole(call.args[1]) and call.args[0].ndim > 1:
             self._note_cross_entropy(call, result)
         elif call.name in ("gather", "take_along_dim"):
             self._note_gather(call, result)
-        elif call.name in PRODUCTS and result.ndim > 1 and any(each.fits(result.shape[-1]) for each in self.tables):
+        elif call.name in PRODUCTS and result.ndim > 1 and self._is_a_vocabulary(result.shape[-1]):
             self._note_scores(result)
         elif call.name in _CONTRASTS and self._has_picked and 0 < result.ndim <= 2:
             self._is_rewarded = True
@@ -110,20 +113,43 @@ class Step:
     def _note_lookup(self, call: Call, embedded: Tensor) -> None:
         ids, weight = call.args[:2]
         if is_whole(ids) and ids.ndim == 2 and ids.numel():
-            self._count += 1
-            alike = [each for each in self.given if each is not ids and each.numel() == ids.numel()]
-            companions = [table_of(each).reshape(ids.shape) for each in alike if _is_beside(each, ids)]
-            site = self._origins.of(ids)
-            self.tables.append(table := _Table(self._count, table_of(ids), len(weight), embedded, companions, site))
-            self._on_gradient(embedded, lambda gradient: _note_learning(table, gradient))
+            self._add_table(table_of(ids), len(weight), embedded, self._origins.of(ids), ids)
+
+    def _add_table(self, tokens: Column, size: int, embedded: Tensor, site: str, ids: Tensor | None = None) -> None:
+        self._count += 1
+        beside = [each for each in self.given if each is not ids and _is_beside(each, tokens.shape)]
+        companions = [table_of(each).reshape(tokens.shape) for each in beside]
+        self.tables.append(table := _Table(self._count, tokens, size, embedded, companions, site))
+        self._on_gradient(embedded, lambda gradient: _note_learning(table, gradient))
+
+    def _note_joining(self, call: Call, joined: Tensor) -> None:
+        """A model may put a picture or a start vector before its embeddings. That makes a new table, with gaps."""
+        axis, parts = call.argument(1, "dim", 0) % 3, []
+        for part in call.operands if axis < 2 else ():
+            own = next((each.places for each in self.tables if each.embedded is part), None)
+            places = self._places_of(part, 0) if own is None else own
+            is_foreign = places is None or places.shape != (*part.shape[:2], 1)
+            parts.append(
+                np.full(part.shape[:2], NO_TOKEN) if places is None or is_foreign else table_of(places)[..., 0]
+            )
+        if parts and (numbers := np.concatenate(parts, axis)).max() >= 0:
+            tokens, sources = (
+                np.full(numbers.shape, NO_TOKEN),
+                [t for t in self.tables if (numbers // _TABLE == t.number).any()],
+            )
+            for table in sources:
+                is_own = numbers // _TABLE == table.number
+                tokens[is_own] = table.tokens.ravel()[numbers[is_own] % _TABLE]
+            self._add_table(tokens, sources[-1].size, joined, sources[-1].site)
 
     def _note_attention(self, call: Call, result: Any, unseen: list[_Table]) -> None:
         """The first attention after a lookup is over its tokens. A later one may be over an encoder's."""
         made = call.args[0] if call.name == "setitem" else result
-        if call.name in _MOVES and made.ndim == 3 and made.is_floating_point():
-            joins_features = call.name != "roll" and {each.shape[:2] for each in call.operands} == {made.shape[:2]}
-            for table in unseen:
-                table.is_moved |= not joins_features and sorted(made.shape[:2]) == sorted(table.tokens.shape)
+        if call.name in (*_JOINS, *_MOVES) and made.ndim == 3 and made.is_floating_point():
+            if call.name in _JOINS:
+                self._note_joining(call, made)
+            for table in unseen if call.name in _MOVES else ():
+                table.is_moved |= sorted(made.shape[:2]) == sorted(table.tokens.shape)
         if found := self._attention.visible_in(call, result):
             stacked, visible = found
             length = visible.shape[-1]
@@ -132,17 +158,21 @@ class Step:
                     by_row = visible.reshape(rows, -1, length, length).any(1) if len(visible) > 1 else visible
                     table.reach = Reach(*(table_of(each.expand(rows, length)) for each in ends_of(by_row)))
 
-    def _locate(self, scores: Tensor, axis: int) -> tuple[_Table, Tensor] | None:
-        """Return the table that the scores are for, and the place of each vector along `axis`."""
+    def _is_a_vocabulary(self, width: int) -> bool:
+        return any(each.fits(width) and not each.is_a_count for each in self.tables)
 
+    def _places_of(self, vectors: Tensor, width: int) -> Tensor | None:
         def numbered(tensor: Tensor, moment: int) -> Tensor | None:
             tables = [each for each in self.tables if each.number <= moment and each.tokens.shape == tensor.shape[:-1]]
             if not tables or tensor.is_leaf:  # The model is cut off from it, and may learn in several passes.
                 return None
-            table = max(tables, key=lambda each: (each.fits(scores.shape[axis]), not each.is_a_count, each.number))
-            return (table.number * _TABLE + torch.arange(table.tokens.size, device="cpu")).view(*table.tokens.shape, 1)
+            return max(tables, key=lambda each: (each.fits(width), not each.is_a_count, each.number)).places
 
-        places = self._places.of(scores, numbered)
+        return self._places.of(vectors, numbered)
+
+    def _locate(self, scores: Tensor, axis: int) -> tuple[_Table, Tensor] | None:
+        """Return the table that the scores are for, and the place of each vector along `axis`."""
+        places = self._places_of(scores, scores.shape[axis])
         if places is None or places.ndim != scores.ndim or places.shape[axis] != 1 or not places.numel():
             return None
         number, places = int(places.max()) // _TABLE, places.squeeze(axis)
@@ -169,7 +199,7 @@ class Step:
         scores, labels = call.operands[0], call.operands[-1]
         axis = call.argument(1 if call.name == "gather" else 2, "dim")
         picks_one = isinstance(axis, int) and is_whole(labels) and labels.shape[axis] == 1
-        if picks_one and any(each.fits(scores.shape[axis]) for each in self.tables):
+        if picks_one and self._is_a_vocabulary(scores.shape[axis]):
             self._note_pick(scores, axis, labels, labels.squeeze(axis).clone(), result, pull=-1)
 
     def _note_pick(self, scores: Tensor, axis: int, labels: Tensor, targets: Tensor, result: Tensor, pull: int) -> None:
@@ -177,7 +207,7 @@ class Step:
         if not (found := self._locate(scores, axis)) or found[1].shape != targets.shape:
             return
         table, places = found
-        table.site, self._has_picked = self._origins.of(labels) or table.site or user_site(), True
+        table.site, self._has_picked = self._origins.of(labels) or table.site, True
         table.asks_for_the_next |= shift_of([(table.tokens, table.spread(places, targets))]) == 1
 
         def read(gradient: Tensor) -> Tensor | None:
@@ -193,6 +223,7 @@ class Step:
         self._on_gradient(result, read)
 
     def _note_scores(self, scores: Tensor) -> None:
+        self._has_scored = True
         if not (found := self._locate(scores, -1)):
             return
         table, places = found
@@ -228,12 +259,14 @@ class Step:
             if table.heads or table.scores or (table.size == largest and not table.is_a_count):
                 counts = [each.tokens for each in self.tables if each.is_a_count and each is not table]
                 table.companions += [each for each in counts if each.shape == table.tokens.shape]
-                yield _lesson_of(table, self._is_rewarded)
+                lesson = _lesson_of(table)
+                lesson.predicts_tokens, lesson.is_rewarded = self._has_scored or bool(table.scores), self._is_rewarded
+                yield lesson
 
 
-def _is_beside(tensor: Tensor, ids: Tensor) -> bool:
+def _is_beside(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     """A mask may have further axes of length 1, and may be made of floats."""
-    if not has_values(tensor) or tensor.squeeze().shape != ids.squeeze().shape:
+    if not has_values(tensor) or list(tensor.squeeze().shape) != [size for size in shape if size > 1]:
         return False
     return is_whole(tensor) or bool(((tensor == 0) | (tensor == 1)).all())
 
@@ -273,7 +306,7 @@ def _reach_by_gradient(table: _Table) -> Reach | None:
     return reach
 
 
-def _lesson_of(table: _Table, is_rewarded: bool) -> Lesson:
+def _lesson_of(table: _Table) -> Lesson:
     is_time_first = bool(table.reach and table.reach.first.shape != table.tokens.shape) or (
         not table.asks_for_the_next and any(shift_of([(table.tokens.T, head.T)]) in (1, 2) for head in table.heads)
     )
@@ -292,7 +325,5 @@ def _lesson_of(table: _Table, is_rewarded: bool) -> Lesson:
         list(map(stored, table.companions)),
         Reach(*(each.astype(np.int32).ravel() for each in table.reach)) if table.reach and fits else None,
         [] if table.learns is None else np.flatnonzero(by_row(table.learns).any(axis=1)).tolist(),
-        predicts_tokens=bool(table.scores),
-        is_rewarded=is_rewarded,
         site=table.site,
     )

@@ -86,11 +86,15 @@ class LessonProbe(Probe):
 
     def _enter_the_mode(self) -> None:
         """Only a pipeline with a loop of its own can train. One that gets a single batch has had a fuller scout."""
-        if not self._has_mode and here.own_loop and here.scenario.steps != 1 and _is_the_loop() and not is_fetching():
+        has_a_loop = here.own_loop or here.scenario.extra_passes
+        if not self._has_mode and has_a_loop and here.scenario.steps != 1 and _is_the_loop() and not is_fetching():
             self._has_mode = True
             self._lasting.enter_context(_Mode(self))
             if here.scenario.ranks > 1:
                 sys.addaudithook(self._note_writing)
+
+    def rank_begins(self, lasting: ExitStack) -> None:
+        self._enter_the_mode()  # Only a script has extra passes. It may build its labels long before its loader.
 
     # Loading
 

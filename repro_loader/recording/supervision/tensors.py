@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ _LAYOUTS = {
     *("getitem", "narrow", "select", "index_select", "chunk", "split", "tensor_split", "unbind"),
 }
 _CARRIERS = {*COPIES, *_LAYOUTS - {"getitem", "roll"}, "long", "stack", "cat", "as_tensor"}
+
+_MOST_ORIGINS = 1 << 16
 
 
 class Call(NamedTuple):
@@ -116,13 +119,15 @@ class Origins:
 
     def note(self, call: Call, result: Any, *, is_loading: bool, is_in_the_model: bool) -> None:
         made = call.args[0] if call.name == "setitem" else result
-        if not is_whole(made) or not made.ndim:
+        if not is_whole(made) or not made.ndim or len(self._sites) > _MOST_ORIGINS:
             return
         inherited = next(filter(None, map(self.of, call.operands[:1])), "")
         only_moves = call.name in _CARRIERS or (call.name == "getitem" and not is_loading)
         if is_in_the_model or (inherited and only_moves):
             self._sites[made] = inherited
         else:
-            frame = next((each for each in callers() if origin(each.f_code.co_filename) != "torch"), None)
+            # What torch's own fetcher does is not the work of the loop that called it.
+            frames = itertools.takewhile(lambda each: each.f_code.co_name != "_next_data", callers())
+            frame = next((each for each in frames if origin(each.f_code.co_filename) != "torch"), None)
             is_author = frame and (is_users(frame) or (is_loading and not inherited) or call.name == "setitem")
             self._sites[made] = location(frame) if frame and is_author else inherited
