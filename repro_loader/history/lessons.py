@@ -28,7 +28,8 @@ class Lesson(Event):
     targets: list[Column] = field(default_factory=list)  # one for each head whose loss was understood
     companions: list[Column] = field(default_factory=list)  # whole numbers that came with it, as masks and positions do
     reach: Reach | None = None
-    learning_rows: list[int] = field(default_factory=list)  # those that some gradient came back to
+    # The rows that some gradient came back to, or None if a further loss had no values to show that.
+    learning_rows: list[int] | None = field(default_factory=list)
     predicts_tokens: bool = False  # the model scored its vocabulary, whether or not the loss was understood
     is_rewarded: bool = False  # the loss weighs rows against each other, so a row may rightly count for nothing
     site: str = ""  # the line that built the labels

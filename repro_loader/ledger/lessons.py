@@ -20,6 +20,7 @@ from repro_loader.history.values.rows import Column
 NEARLY_ALL = 0.9
 FEWEST_ROWS = 3  # that must agree before a pattern counts
 _FEWEST_TARGETS = 16
+_MOST_CANDIDATES = 8
 _SHIFTS = (1, 0, 2, -1)  # A tie goes to the first.
 
 
@@ -154,13 +155,14 @@ class Course:
     def _padding_by_its_runs(self) -> Padding | None:
         """Text has runs of one token too, but those lie anywhere in a row."""
         runs = [(each.tokens, _starts_of_runs(each.tokens)) for each in self.sheets]
-        token = commonest(tokens[starts] for tokens, starts in runs)[0]
-        edges = [_at_the_edges(tokens == token) for tokens, _ in runs]
-        own = [edge[starts & (tokens == token)] for edge, (tokens, starts) in zip(edges, runs, strict=True)]
-        at_an_edge, lengths = sum(map(np.count_nonzero, own)), {n for each in edges for n in each.sum(axis=1).tolist()}
-        if at_an_edge < max(FEWEST_ROWS, NEARLY_ALL * sum(map(len, own))) or len(lengths) < FEWEST_ROWS:
-            return None
-        return Padding(token, "the collation" if self.trace.of(RaggedSamples) else "")
+        counts = Counter(token for tokens, starts in runs for token in tokens[starts].tolist())
+        for token, _ in counts.most_common(_MOST_CANDIDATES):
+            edges = [_at_the_edges(tokens == token) for tokens, _ in runs]
+            own = np.concatenate([edge[at & (tokens == token)] for edge, (tokens, at) in zip(edges, runs, strict=True)])
+            lengths = {length for each in edges for length in each.sum(axis=1).tolist()}
+            if own.sum() >= max(FEWEST_ROWS, NEARLY_ALL * len(own)) and len(lengths) >= FEWEST_ROWS:
+                return Padding(token, "the collation" if self.trace.of(RaggedSamples) else "")
+        return None
 
     def _mark(self, token: int) -> None:
         """The token that pads may also close the samples. The first of each run is then no padding."""

@@ -102,15 +102,21 @@ def _last_positions(sheet: Sheet) -> Column:
 
 def _closing_tokens(course: Course) -> list[int]:
     """Return the tokens with which most samples end, if a model that learns any of them knows when to stop."""
-    closing = []
+    closing: list[int] = []
+    # Truncated rows lack the end. Where no padding was recognised, a token that ends only some rows may be just that.
+    share = 0.5 if course.padding else NEARLY_ALL
+    ends = [(each.tokens, _last_positions(each)) for each in course.taught]
     for back in range(_LONGEST_CLOSING):
-        token, count, total = commonest(each.tokens[ahead(_last_positions(each), back, 0)] for each in course.taught)
-        if count < max(FEWEST_ROWS, total / 2):
+        token, count, total = commonest(tokens[ahead(last, back, 0)] for tokens, last in ends)
+        if count < max(FEWEST_ROWS, share * total) or token < 0:
             break
         closing.append(token)
+        ends, share = [(tokens, last & (ahead(tokens, -back) == token)) for tokens, last in ends], NEARLY_ALL
+    if len(set(closing)) < len(closing):
+        return []
     if course.words:
         return [token for token in closing if token in course.special] or ([] if course.end is None else [course.end])
-    return closing[:1] if course.padding and closing[:1] == [course.padding.token] else closing
+    return closing
 
 
 def _end_never_trained(course: Course) -> Statement:
@@ -139,13 +145,15 @@ def _nothing_to_learn(course: Course) -> Statement:
     for each in course.taught:
         is_a_sample = (each.tokens != each.tokens[:, :1]).any(axis=1) | (each.tokens < 0).all(axis=1)
         is_empty = is_a_sample & ~each.trained.any(axis=1)
-        is_empty[each.lesson.learning_rows] = False
+        is_empty[each.lesson.learning_rows or []] = False
         if rate and 1 not in course.shifts:  # A masked model draws its targets, and a short row may get none.
             is_empty &= (1 - rate) ** each.real.sum(axis=1) < _BY_CHANCE
         marks.append((each, is_empty[:, None] & (np.arange(each.lesson.width) == each.real.sum(axis=1)[:, None] // 2)))
         rows += np.count_nonzero(is_a_sample)
     if (count := count_of(marks)) < min(rows, FEWEST_ROWS) or count <= _FEW_ROWS * rows:
         return Held(_NOTHING)
+    if any(each.lesson.learning_rows is None for each in course.taught):
+        return Blind(_NOTHING, "some rows have no target, and a hollow model hides whether another loss trains them")
     is_all = count == rows >= _ROWS_FOR_ALL
     message = f"{count} of {counted(rows_in(course.taught), 'row')} have no target, so they add nothing to the loss."
     return violated(_NOTHING, course, message, marks, circumstance=None if is_all else _IN_SOME_ROWS)

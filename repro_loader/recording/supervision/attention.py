@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from repro_loader.history.lessons import UNKNOWN
-from repro_loader.recording.supervision.tensors import Call, has_values
+from repro_loader.recording.supervision.tensors import Call, has_values, nodes_behind
 
 _HIDING = -9e3  # Masks add -1e4 at least, and biases for distance stay above that.
 _MOST_PAIRS = 1 << 27
@@ -76,12 +76,8 @@ def ends_of(visible: Tensor) -> tuple[Tensor, Tensor]:
 
 def inputs_behind(score: Tensor, embedded: Tensor) -> Tensor | None:
     """Return flags for the tokens that one score depends on, unless asking would run code of the script's."""
-    nodes, seen = [score.grad_fn], set()
-    while nodes:
-        if isinstance(node := nodes.pop(), BackwardCFunction):  # It is a hook, a checkpoint or a sharded layer.
-            return None
-        if node is not None and node not in seen:
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
+    # A Python node is a hook, a checkpoint or a sharded layer.
+    if any(isinstance(node, BackwardCFunction) for node in nodes_behind(score)):
+        return None
     (gradient,) = torch.autograd.grad(score, embedded, retain_graph=True, allow_unused=True)
     return None if gradient is None else (gradient != 0).any(-1).cpu()

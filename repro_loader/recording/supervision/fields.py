@@ -61,14 +61,14 @@ def ragged(samples: list[Any]) -> RaggedSamples | None:
     return RaggedSamples([min(each) for each in endings if len(each) == 1]) if uneven else None
 
 
-def lesson_in(batch: Any, origins: Origins) -> Lesson | None:
+def lessons_in(batch: Any, origins: Origins) -> list[Lesson]:
     """Read a batch by the names that transformers has made usual."""
-    if not isinstance(batch, Mapping):
-        return None
+    if not isinstance(batch, Mapping) or "input_ids" not in batch:
+        return []
     parts = parts_of(batch)
     tables = {name: table for name, value in parts.items() if (table := _whole_numbers(value)) is not None}
     if (tokens := tables.get("input_ids")) is None or tokens.ndim != 2 or not tokens.size:
-        return None
+        return []
     labels, mask = tables.get("labels"), parts.get("attention_mask")
     lesson = Lesson(tokens.shape[1], tokens.ravel(), site=origins.of(parts.get("labels")), fields=list(parts))
     beside = [tables[name] for name in ("attention_mask", "position_ids") if name in tables]
@@ -82,8 +82,8 @@ def lesson_in(batch: Any, origins: Origins) -> Lesson | None:
             lesson.targets = [labels.ravel()]
         elif len(np.unique(labels)) >= _FEWEST_WORDS or (labels == NO_TARGET).all():  # They are a decoder's.
             given = ahead(labels, -1).ravel()
-            return Lesson(labels.shape[1], given, [labels.ravel()], site=lesson.site, fields=lesson.fields)
-    return lesson
+            return [lesson, Lesson(labels.shape[1], given, [labels.ravel()], site=lesson.site, fields=lesson.fields)]
+    return [lesson]
 
 
 def _whole_numbers(value: Any) -> Column | None:

@@ -21,7 +21,17 @@ from repro_loader.history.values.rows import Column
 from repro_loader.ledger.lessons import restarts_in, shift_of
 from repro_loader.recording.models.hollow import Hollow
 from repro_loader.recording.supervision.attention import Attention, ends_of, inputs_behind
-from repro_loader.recording.supervision.tensors import PRODUCTS, Call, Origins, Places, has_values, is_whole, table_of
+from repro_loader.recording.supervision.tensors import (
+    PRODUCTS,
+    Call,
+    Origins,
+    Places,
+    has_values,
+    is_whole,
+    nodes_behind,
+    table_of,
+    tensors_in,
+)
 
 _MOST_TABLES = 32
 _TABLE = 1 << 32  # A place's number is that of its table times this, plus its place in the table.
@@ -87,7 +97,8 @@ class Step:
         self.tables: deque[_Table] = deque(maxlen=_MOST_TABLES)
         self.given: list[Tensor] = []  # to the model's latest call
         self._count = 0
-        self._has_scored = self._has_picked = self._is_rewarded = self._is_asking = False
+        self._picks: list[Any] = []  # their nodes in the graph
+        self._has_scored = self._is_rewarded = self._is_asking = self._may_learn_otherwise = False
 
     def note(self, call: Call, result: Any) -> None:
         if call.name == "embedding":
@@ -105,7 +116,7 @@ class Step:
             self._note_gather(call, result)
         elif call.name in PRODUCTS and result.ndim > 1 and self._is_a_vocabulary(result.shape[-1]):
             self._note_scores(result)
-        elif call.name in _CONTRASTS and self._has_picked and 0 < result.ndim <= 2:
+        elif call.name in _CONTRASTS and self._picks and 0 < result.ndim <= 2:
             self._is_rewarded = True
 
     # The model
@@ -170,14 +181,14 @@ class Step:
 
         return self._places.of(vectors, numbered)
 
-    def _locate(self, scores: Tensor, axis: int) -> tuple[_Table, Tensor] | None:
+    def _locate(self, scores: Tensor, axis: int, width: int = 0) -> tuple[_Table, Tensor] | None:
         """Return the table that the scores are for, and the place of each vector along `axis`."""
-        places = self._places_of(scores, scores.shape[axis])
+        places = self._places_of(scores, width := width or scores.shape[axis])
         if places is None or places.ndim != scores.ndim or places.shape[axis] != 1 or not places.numel():
             return None
         number, places = int(places.max()) // _TABLE, places.squeeze(axis)
         table = next(each for each in self.tables if each.number == number)
-        if table.fits(scores.shape[axis]):
+        if table.fits(width):
             table.scores = scores.select(axis, 0), places
         # A classifier reads one position of each row.
         return (table, places) if table.scores or 2 * places.numel() > table.tokens.size else None
@@ -193,32 +204,47 @@ class Step:
         is_ignored = labels == call.kwargs.get("ignore_index", -100)
         if has_values(weights := call.kwargs.get("weight")):
             is_ignored |= weights[labels.masked_fill(is_ignored, 0)] == 0
-        self._note_pick(scores, 1, labels, labels.masked_fill(is_ignored, NO_TARGET), result, pull=1)
+        self._note_pick(self._locate(scores, 1), labels, labels.masked_fill(is_ignored, NO_TARGET), result)
 
     def _note_gather(self, call: Call, result: Tensor) -> None:
         scores, labels = call.operands[0], call.operands[-1]
         axis = call.argument(1 if call.name == "gather" else 2, "dim")
         picks_one = isinstance(axis, int) and is_whole(labels) and labels.shape[axis] == 1
         if picks_one and self._is_a_vocabulary(scores.shape[axis]):
-            self._note_pick(scores, axis, labels, labels.squeeze(axis).clone(), result, pull=-1)
+            self._note_pick(self._locate(scores, axis), labels, labels.squeeze(axis).clone(), result)
 
-    def _note_pick(self, scores: Tensor, axis: int, labels: Tensor, targets: Tensor, result: Tensor, pull: int) -> None:
-        """`pull` is the sign of the gradient where the loss wants the target to become likelier."""
-        if not (found := self._locate(scores, axis)) or found[1].shape != targets.shape:
+    def note_function(self, operands: list[Tensor], result: Any) -> None:
+        """A fused loss takes the last layer's weight in place of the scores, and gives a number for each label."""
+        each, labels = next(tensors_in(result), None), next(filter(is_whole, operands), None)
+        if each is None or labels is None or each.shape != labels.shape or not each.requires_grad:
             return
-        table, places = found
-        table.site, self._has_picked = self._origins.of(labels) or table.site, True
+        hidden = next((one for one in operands if one.shape[:-1] == labels.shape), None)
+        weights = [one for one in operands if one.ndim == 2 and one is not hidden and self._is_a_vocabulary(len(one))]
+        if hidden is not None and weights:
+            self._has_scored = True
+            if found := self._locate(hidden, -1, len(weights[0])):
+                targets = labels.clamp(min=NO_TARGET)
+                # It may shift the labels by itself.
+                if shift_of([(found[0].tokens, found[0].spread(found[1], targets))]) != 0:
+                    self._note_pick(found, labels, targets, each)
+
+    def _note_pick(self, found: tuple[_Table, Tensor] | None, labels: Tensor, targets: Tensor, result: Tensor) -> None:
+        if not found or found[1].shape != targets.shape:
+            return
+        (table, places), is_hollow = found, isinstance(result, Hollow)
+        table.site = self._origins.of(labels) or table.site
+        self._picks.append(result.grad_fn)
         table.asks_for_the_next |= shift_of([(table.tokens, table.spread(places, targets))]) == 1
 
         def read(gradient: Tensor) -> Tensor | None:
             if has_values(gradient) and gradient.ndim:
                 weights = gradient.reshape(targets.shape).nan_to_num(0)
-                self._is_rewarded |= bool((weights * pull < 0).any())
+                self._is_rewarded |= bool(weights.min() < 0 < weights.max())
                 table.add_targets(table.spread(places, targets.masked_fill(weights == 0, NO_TARGET)))
             elif not gradient.ndim:
                 table.add_targets(table.spread(places, targets))
             table.was_picked = True
-            return Hollow(gradient) if isinstance(scores, Hollow) else None  # It would grow as large as the scores.
+            return Hollow(gradient) if is_hollow else None  # It would grow as large as the scores.
 
         self._on_gradient(result, read)
 
@@ -241,7 +267,9 @@ class Step:
     # The backward pass
 
     def before_backward(self, loss: Any, *, may_ask: bool) -> None:
-        if isinstance(loss, Hollow) and self._has_picked:  # A real gradient stays real while only data weighs it.
+        if isinstance(loss, Hollow) and self._picks:
+            self._may_learn_otherwise = any(not node.next_functions for node in nodes_behind(loss, self._picks))
+            # A real gradient stays real while only data weighs it.
             loss.register_hook(lambda gradient: torch.ones(gradient.shape, dtype=gradient.dtype, device="cpu"))  # type: ignore[no-untyped-call]
         for table in self.tables:
             table.reach = None if table.is_moved else table.reach
@@ -261,6 +289,7 @@ class Step:
                 table.companions += [each for each in counts if each.shape == table.tokens.shape]
                 lesson = _lesson_of(table)
                 lesson.predicts_tokens, lesson.is_rewarded = self._has_scored or bool(table.scores), self._is_rewarded
+                lesson.learning_rows = None if self._may_learn_otherwise else lesson.learning_rows
                 yield lesson
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
@@ -10,6 +11,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from repro_loader.history.events import ProbeFailed
@@ -23,7 +25,7 @@ from repro_loader.recording.loading.fetches import is_fetching
 from repro_loader.recording.models.layers import every_layer
 from repro_loader.recording.supervision import fields
 from repro_loader.recording.supervision.losses import Step
-from repro_loader.recording.supervision.tensors import Call, Origins
+from repro_loader.recording.supervision.tensors import Call, Origins, tensors_in
 from repro_loader.recording.supervision.tokenizers import tokenizer_near, vocabulary_of
 from repro_loader.recording.torch_private import Fetcher, hook_module_calls, without_torch_functions
 from repro_loader.settings.perturbations import Scout
@@ -40,7 +42,7 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name == "__get__":
+        if name == "__get__" and (name := func.__self__.__name__) not in ("T", "mT"):
             return func(*args, **kwargs or {})
         return self._probe.make(Call(name.strip("_"), func, args, kwargs or {}))
 
@@ -63,6 +65,7 @@ class LessonProbe(Probe):
     def switch_on(self, lasting: ExitStack) -> None:
         self._lasting, patches = lasting, lasting.enter_context(Patches())
         hook_module_calls(patches, self._call_module)
+        self._patches = patches
         patches.after_import(
             "datasets.arrow_dataset",
             lambda module: patches.wrap(module.Dataset, "remove_columns", self._remove_columns),
@@ -90,6 +93,7 @@ class LessonProbe(Probe):
         if not self._has_mode and has_a_loop and here.scenario.steps != 1 and _is_the_loop() and not is_fetching():
             self._has_mode = True
             self._lasting.enter_context(_Mode(self))
+            self._patches.set(Function, "apply", classmethod(self._applying(vars(Function)["apply"].__func__)))
             if here.scenario.ranks > 1:
                 sys.addaudithook(self._note_writing)
 
@@ -128,9 +132,10 @@ class LessonProbe(Probe):
     def _note_batch(self, batch: Any) -> None:
         if self._is_watching:
             self._usage.note_batch(batch)
-        if self._tokens["fields"] < _TOKENS and not self._steps and (lesson := fields.lesson_in(batch, self._origins)):
-            self._has_labels = bool(lesson.targets)
-            self._record(lesson, "fields")
+        if self._tokens["fields"] < _TOKENS and not self._steps:
+            for lesson in fields.lessons_in(batch, self._origins):
+                self._has_labels |= bool(lesson.targets)
+                self._record(lesson, "fields")
 
     def _remove_columns(self, original: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """A trainer may strip columns before any loader sees them. What the user removes is meant to go."""
@@ -159,6 +164,18 @@ class LessonProbe(Probe):
         self._usage.note_module(module, is_outermost=not self._depth)
         if not self._depth:
             self._step.given = [each for each in fields.parts_of(arguments).values() if isinstance(each, torch.Tensor)]
+
+    def _applying(self, original: Any) -> Any:
+        """A mode does not see a `Function` as a whole."""
+
+        @functools.wraps(original)
+        def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
+            result = original(kind, *args, **kwargs)
+            if self._is_watching and self._step.tables:
+                self._guarded(lambda: self._step.note_function(list(tensors_in(args)), result))
+            return result
+
+        return apply
 
     def make(self, call: Call) -> Any:
         if call.name == "backward" and self._has_mode and _is_the_loop():
@@ -203,7 +220,7 @@ class LessonProbe(Probe):
     def _record(self, lesson: Lesson, source: str) -> None:
         if not self._tokens[source] and self._tokenizer is None:
             scopes = (scope for frame in callers() if is_users(frame) for scope in (frame.f_locals, frame.f_globals))
-            self._tokenizer = tokenizer_near([*self._loading, *(each for scope in scopes for each in scope.values())])
+            self._tokenizer = tokenizer_near(self._loading, scopes)
         self._tokens[source] += len(lesson.tokens)
         emit(lesson)
         new = {each for table in (lesson.tokens, *lesson.targets) for each in table.tolist() if each >= 0} - self._named
@@ -218,8 +235,9 @@ class LessonProbe(Probe):
             emit(Exchange(f"{way} in the model" if way == "collective" and self._depth else way))
 
     def _note_collective(self, collective: collectives.Collective) -> None:
-        if collective.name not in _ONE_WAY:
-            self._note_exchange("collective")
+        is_a_vote = any(
+            each.f_code.co_name == "reduce_boolean_decision" for each in callers()
+        )  # Lightnings            self._note_exchange("collective")
 
     def _note_writing(self, event: str, arguments: tuple[Any, ...]) -> None:
         is_written = event == "open" and isinstance(arguments[2], int) and arguments[2] & (os.O_WRONLY | os.O_RDWR)

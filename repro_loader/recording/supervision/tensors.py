@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ COPIES = {"to", "cuda", "cpu", "pin_memory", "contiguous", "clone", "detach"}
 _RESHAPES = {"view", "reshape"}
 _LAYOUTS = {
     *_RESHAPES,
-    *("flatten", "transpose", "permute", "swapaxes", "movedim", "t", "squeeze", "unsqueeze", "roll", "flip"),
+    *("flatten", "transpose", "permute", "swapaxes", "movedim", "t", "T", "mT", "squeeze", "unsqueeze", "roll", "flip"),
     *("getitem", "narrow", "select", "index_select", "chunk", "split", "tensor_split", "unbind"),
 }
 _CARRIERS = {*COPIES, *_LAYOUTS - {"getitem", "roll"}, "long", "stack", "cat", "as_tensor"}
@@ -59,6 +59,16 @@ def is_whole(value: Any) -> bool:
 
 def table_of(tensor: Tensor) -> Column:
     return tensor.detach().to("cpu", torch.int64, copy=True).numpy()
+
+
+def nodes_behind(tensor: Tensor, but: Collection[Any] = ()) -> Iterator[Any]:
+    """Yield the nodes of the graph that a gradient reaches without passing any of these."""
+    nodes, seen = [tensor.grad_fn], {None, *but}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            yield node
+            nodes += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
 
 
 class Places:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from repro_loader.history.lessons import Vocabulary
-from repro_loader.recording.reach import reachable
+from repro_loader.recording.reach import parts, reachable
 
-_MOST_OBJECTS = 5000
+_MOST_OBJECTS, _WIDTH = 500, 8
 _KINDS = ("PreTrainedTokenizerBase", "Tokenizer", "Encoding", "SentencePieceProcessor")
 _LIBRARIES = ("transformers", "tokenizers", "tiktoken", "sentencepiece")
 
@@ -19,9 +19,12 @@ def _library_of(value: Any) -> str | None:
     return next((name for base in bases if (name := base.__module__.partition(".")[0]) in _LIBRARIES), None)
 
 
-def tokenizer_near(roots: Iterable[Any]) -> Any:
-    nearest = itertools.islice(reachable({str(n): root for n, root in enumerate(roots)}, width=16), _MOST_OBJECTS)
-    return next((value for _, value in nearest if _library_of(value)), None)
+def tokenizer_near(loading: Iterable[Any], scopes: Iterable[Mapping[str, Any]]) -> Any:
+    """Look in the variables of the user's code, and within what loads and collates the data."""
+    variables = [value for scope in scopes for value in scope.values()]
+    held = [part for value in variables for _, part in parts("", value, _WIDTH)]
+    nearest = itertools.islice(reachable({"": list(loading)}, _WIDTH), _MOST_OBJECTS)
+    return next(filter(_library_of, itertools.chain(variables, held, (value for _, value in nearest))), None)
 
 
 def vocabulary_of(tokenizer: Any, tokens: Collection[int]) -> Vocabulary | None:
