@@ -13,7 +13,10 @@ from repro_loader.checks.registry import FAMILY_OF, FINDINGS
 from repro_loader.report.explain import explain, findings_page
 from repro_loader.report.finding import finding_lines
 from repro_loader.search.checking import investigate
+from repro_loader.search.scripts import investigate_script
+from repro_loader.settings.names import FAMILIES
 from repro_loader.settings.options import Options
+from repro_loader.settings.script import Script
 
 # Patterns for the message, and for the witness with its location.
 EXPECTED = {
@@ -41,6 +44,14 @@ EXPECTED = {
     "misaligned-batch": ("field '1' of the samples comes in another order", "the sample has: .*\n.*the row has: "),
     "substituted-sample": ("12 of 48 samples", r"OSError: cannot identify 1\.webp\n.*\nin its place came sample 2"),
     "unpaired-augmentation": ("draws come from the global torch", r"unpaired_augmentation\.py:\d+"),
+    "wrong-label-shift": ("the token after the next", r"input .*\ntarget .*\n.*wrong_label_shift\.py:\d+"),
+    "loss-on-padding": (r"\d+ of \d+ targets .* are on padding", r"target .* 1 +0 +0"),
+    "end-never-trained": ("The token 1 closes 48 samples", r"end_never_trained\.py:\d+"),
+    "nothing-to-learn": ("48 of 48 rows have no target", "target( +-)+\n"),
+    "doubled-special-token": ("48 of 48 rows begin with 2 twice", "input +2 +2 +10"),
+    "attention-crosses-documents": ("In 12 of 12 rows .* positions restart", "input .* 1 +11"),
+    "dropped-field": ("'picture' never reaches the model", "no gradient: of_picture"),
+    "ungathered-evaluation": ("nothing brings their results together", "rank 0 has 6 batches"),
     "lock-overlap": ("inside section 'tape'", "holding no lock"),
     "lock-not-shared": ("each holder has a lock of its own", r"threading lock made at .*lock_not_shared\.py"),
     "lock-order": ("opposite orders", r"takes env\.lock\(index\) while holding env\.lock\(cache\)"),
@@ -57,6 +68,8 @@ EXPECTED = {
 
 # The least that shows each finding, where the quick profile does not.
 EFFORT = {
+    **{name: {"ranks": 1, "workers": 0} for name in FAMILIES["supervision"]},
+    "ungathered-evaluation": {"workers": 0},
     "start-method-dependent": {"ranks": 1, "workers": 1, "start": "fork,spawn"},
     "seed-ignored": {"profile": "standard", "ranks": 1, "workers": 0, "start": "fork"},
     "memory-per-worker": {"profile": "standard", "ranks": 1, "workers": (1, 3), "start": "fork"},
@@ -84,6 +97,8 @@ def steady_text(finding):
 def check_example(name, function, **options):
     module = import_module(f"repro_loader.examples.{name.replace('-', '_')}")
     options = {"profile": "quick", **EFFORT.get(name, {}), **getattr(module, "OPTIONS", {}), **options}
+    if not hasattr(module, function):
+        return investigate_script(Script(module.__file__, (function,)), Options.parse(options), [FAMILY_OF[name]])
     return investigate(getattr(module, function), Options.parse(options), [FAMILY_OF[name]])
 
 
@@ -116,7 +131,8 @@ def test_every_example_belongs_to_a_finding():
 def test_explanation_has_meaning_fix_example_and_ways_to_allow(name):
     words = " ".join(explain(name).split())
     ways = (f"--allow {name}", f'allow=["{name}"]', f'allow = ["{name}"]')
-    for part in (FINDINGS[name].meaning, FINDINGS[name].fix, "def broken(env: Env)", "def fixed(env: Env)", *ways):
+    code = ("def main(",) if name == "ungathered-evaluation" else ("def broken(env: Env)", "def fixed(env: Env)")
+    for part in (FINDINGS[name].meaning, FINDINGS[name].fix, *code, *ways):
         assert part in words
 
 

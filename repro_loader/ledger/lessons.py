@@ -26,9 +26,9 @@ _SHIFTS = (1, 0, 2, -1)  # A tie goes to the first.
 
 def ahead(table: Column, steps: int, fill: int = NO_TARGET) -> Column:
     """Return for each position what stands so many steps further on in its row."""
-    margin = abs(steps)
-    padded = np.pad(table, ((0, 0), (margin, margin)), constant_values=fill)
-    return padded[:, margin + steps : margin + steps + table.shape[1]]
+    moved = np.roll(table, -steps, axis=1)
+    moved[:, slice(-steps, None) if steps > 0 else slice(-steps)] = fill
+    return moved
 
 
 def commonest(values: Iterable[Column]) -> tuple[int, int, int]:
@@ -46,6 +46,8 @@ def shift_of(pairs: Sequence[tuple[Column, Column]]) -> int | None:
         compared = sum(map(len, equal))
         return float(sum(each.sum() for each in equal)) / compared if compared >= _FEWEST_TARGETS else 0
 
+    if agreement(1) == 1:
+        return 1
     best = max(_SHIFTS, key=agreement)
     # Some inputs of a next-token task may be noised. A denoising task has most inputs for targets, but not all.
     return best if agreement(best) >= (0.6 if best == 1 else 0.99) else None
@@ -99,7 +101,9 @@ class Sheet:
     @cached_property
     def masked(self) -> Column | None:
         """Where a mask shows padding: at the rows' edges, one token throughout, and not alike in every row."""
-        regions = [each == value for each in self.companions for value in ((0, 1) if each.max() == 1 else (0,))]
+        # A mask may number the samples of a row. Labels and positions change at nearly every step.
+        masks = [each for each in self.companions if 2 * np.count_nonzero(np.diff(each)) < np.count_nonzero(each)]
+        regions = [each == 0 for each in masks] + [each == 1 for each in self.companions if each.max() == 1]
         for region in sorted(regions, key=np.count_nonzero):
             token, lengths = commonest([self.tokens[region]])[0], region.sum(axis=1)
             # A masked model may have hidden some of it.
@@ -168,7 +172,8 @@ class Course:
         """The token that pads may also close the samples. The first of each run is then no padding."""
         tails = [_trailing(each.tokens == token) for each in self.sheets]
         is_in_the_longest = len(tails) > FEWEST_ROWS and all(tail.sum(axis=1).min() == 1 for tail in tails)
-        closes = is_in_the_longest or any(token in each.endings for each in self.trace.of(RaggedSamples))
+        samples = self.trace.of(RaggedSamples)
+        closes = any(token in each.endings for each in samples) if samples else is_in_the_longest
         for each, tail in zip(self.sheets, tails, strict=True):
             if each.masked is not None:
                 each.real = ~each.masked

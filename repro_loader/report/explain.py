@@ -66,7 +66,8 @@ def findings_page() -> str:
             "Each example is a module of `repro_loader.examples`. Where it has `OPTIONS`, pass those as flags: "
             '`{"replicas": 2}` is `--replicas 2`.'
         ),
-        "```sh\nrepro-loader check repro_loader.examples.shard_overlap:broken\n```",
+        "```sh\nrepro-loader check repro_loader.examples.shard_overlap:broken\n"
+        "repro-loader run -m repro_loader.examples.ungathered_evaluation broken\n```",
         *(_paragraphs(f"## {family.capitalize()}", *map(_entry, names)) for family, names in FAMILIES.items()),
     )
 

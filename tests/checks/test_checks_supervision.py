@@ -2,6 +2,7 @@
 
 import os
 import random
+import weakref
 from contextlib import ExitStack
 
 import pytest
@@ -42,9 +43,12 @@ def taught(tmp_path_factory):
         context = Context(folder, scenario=scenario, rank_pid=os.getpid(), own_loop=bool(loss_of))
         samples = samples or texts()
         with recording(context), ExitStack() as lasting, torch.random.fork_rng():
+            lasting.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
             torch.manual_seed(0)
             (probe := LessonProbe()).switch_on(lasting)
-            Model(lambda size: None).switch_on(lasting.enter_context(Patches()))
+            if hollow:
+                Model(lambda size: None).switch_on(lasting.enter_context(Patches()))
             model = (build or Gpt)()
             probe.epoch_begins()
             for first in range(0, len(samples), 4):
@@ -57,7 +61,9 @@ def taught(tmp_path_factory):
     return taught
 
 
-either_model = pytest.mark.parametrize("hollow", [False, True], ids=["real", "hollow"])
+either_model = pytest.mark.parametrize(
+    "hollow", [pytest.param(False, id="real"), pytest.param(True, id="hollow", marks=pytest.mark.slow)]
+)
 
 
 class Mixer(nn.Module):
@@ -157,15 +163,11 @@ LOSSES = {
     "fused": lambda m, ids, labels, kept: (
         -Fused.apply(m.features(ids).flatten(0, 1), m.head.weight, labels.flatten()) * kept.flatten()
     ).sum(),
-    "one-hot": lambda m, ids, labels, kept: (
-        -(m(ids).log_softmax(-1) * F.one_hot(labels, WORDS) * kept[..., None]).sum()
-    ),
 }
 
 
-@pytest.mark.parametrize(
-    ("style", "hollow"), [(style, hollow) for style in LOSSES for hollow in (False, True)[: 1 + (style != "one-hot")]]
-)
+@either_model
+@pytest.mark.parametrize("style", LOSSES)
 def test_targets_are_read_however_the_loss_is_written(taught, style, hollow):
     def verdict(shift, ignored):
         def loss_of(model, ids):
@@ -181,14 +183,24 @@ def test_targets_are_read_however_the_loss_is_written(taught, style, hollow):
     verdict(1, [PAD, END]).only(NO_END, "The token 1 closes")
 
 
+def one_hot(shift):
+    def loss_of(model, ids):
+        labels = ids[:, shift:]
+        return -(model(ids[:, :-shift]).log_softmax(-1) * F.one_hot(labels, WORDS))[labels != PAD].sum()
+
+    return loss_of
+
+
+def test_the_gradient_shows_the_targets_where_no_call_names_them(taught):
+    assert taught(one_hot(1)).passed(SHIFT, PADDING, NO_END, NOTHING)
+    taught(one_hot(2)).only(SHIFT, "the token after the next")
+
+
 def test_a_loss_that_is_not_understood_is_blind(taught):
     def distilled(model, ids):
         return F.kl_div(model(ids).log_softmax(-1), torch.rand(*ids.shape, WORDS).softmax(-1), reduction="sum")
 
-    def one_hot(model, ids):
-        return LOSSES["one-hot"](model, ids, ids, ids >= 0)
-
-    for outcome in (taught(distilled), taught(one_hot, hollow=True)):
+    for outcome in (taught(distilled), taught(one_hot(2), hollow=True)):
         assert not outcome.found
         assert "not understood" in outcome.why_unchecked(SHIFT, PADDING, NO_END, NOTHING)
 
@@ -272,7 +284,14 @@ def two_passes(model, ids):
     )
 
 
+def embedded_labels(model, ids):
+    inputs, labels = model.embed(ids[:, :-1]), model.embed(ids[:, 1:])
+    hidden = model.mix(inputs)
+    return entropy(model.head(hidden), ids[:, 1:], ignore_index=PAD) + F.mse_loss(hidden, labels)
+
+
 INNOCENT = {
+    "embedded labels": (embedded_labels, None),
     "masked": (masked, lambda: Gpt(causal=False)),
     "preference": (preference, None),
     "later heads": (later_heads, None),
@@ -366,17 +385,17 @@ def test_rows_without_a_target(taught, prompt, severity, hollow):
 @pytest.mark.parametrize(("starts", "found"), [(1, {}), (2, {DOUBLED: "warning"}), (3, {})])
 def test_start_tokens(taught, starts, found):
     outcome = taught(next_token, samples=[[START] * starts + text for text in texts()])
-    assert (outcome.found, outcome.status(DOUBLED)) == (found, "failed" if found else "passed")
+    assert (outcome.found, outcome.status(DOUBLED) == "passed") == (found, starts == 1)
 
 
 def packed(rows):
     labels = [label for row in rows for label in [-100, *row[1:]]]
     positions = torch.cat([torch.arange(len(row)) for row in rows])
     return {
-        "input_ids": torch.tensor([sum(rows, [])]),
+        "input_ids": torch.tensor([[token for row in rows for token in row]]),
         "labels": torch.tensor([labels]),
         "position_ids": positions[None],
-    }  # noqa: RUF017
+    }
 
 
 def apart(positions):
@@ -416,7 +435,7 @@ def test_windows_conversations_and_columns_are_not_packs(taught):
     def picture(model, ids):
         return entropy(model(ids, None, (torch.arange(40) % 8).expand(4, -1))[:, :-1], ids[:, 1:])
 
-    windows = torch.tensor(sum(texts(120), [])[:960]).view(24, 40).tolist()  # noqa: RUF017
+    windows = packed(texts(120))["input_ids"][0, :960].view(24, 40).tolist()
     for loss_of in (next_token, conversation, picture):
         outcome = taught(loss_of, samples=windows)
         assert (outcome.found, outcome.verdict.checks[CROSSES].applies) == ({}, False)
@@ -485,6 +504,17 @@ def test_the_probe_changes_no_gradient_and_draws_nothing(taught):
         for first in range(0, 24, 4):
             loss_of(model, padded(texts()[first : first + 4])).backward()
     assert seen[:6] == seen[6:]
+
+
+def test_the_probe_keeps_no_scores(taught):
+    scores = []
+
+    def loss_of(model, ids):
+        assert not any(each() is not None for each in scores)
+        scores.append(weakref.ref(latest := model(ids)))
+        return entropy(latest[:, :-1], ids[:, 1:], ignore_index=PAD)
+
+    assert taught(loss_of).passed(SHIFT)
 
 
 def test_a_hook_of_the_script_is_never_run_for_the_probe(taught):

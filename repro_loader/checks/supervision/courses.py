@@ -48,14 +48,13 @@ def judged_by(**rules: Rule) -> Callable[[Evidence], Statements]:
 
 
 def without_targets(name: str, course: Course) -> Statement:
-    is_causal = any(each.lesson.reach and not each.reach[1].any() for each in course.sheets)
-    if course.has_a_model and (is_causal or any(each.lesson.predicts_tokens for each in course.sheets)):
+    if any(each.lesson.predicts_tokens for each in course.sheets):
         return Blind(name, "the loss gives no single target to each position, or it was not understood")
     return Unexamined(name, "no token has a target of its own", applies=False)
 
 
 def count_of(marks: Iterable[tuple[Sheet, Column]]) -> int:
-    return sum(np.count_nonzero(flags) for _, flags in marks)
+    return sum(int(flags.sum()) for _, flags in marks)
 
 
 def rows_in(sheets: Iterable[Sheet]) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 
 from repro_loader.checks.check import Check
@@ -51,7 +53,7 @@ def _doubled_in(course: Course, sheets: list[Sheet]) -> Statement | None:
     if twice < FEWEST_ROWS or count_of(runs(3)):  # A longer run fills a context or holds a place.
         return Held(_DOUBLED)
     message = f"{twice} of {rows_in(sheets)} rows begin with {word(course, token)} twice."
-    return violated(_DOUBLED, course, message, runs(2))
+    return dataclasses.replace(violated(_DOUBLED, course, message, runs(2)), site="")  # The labels are not at fault.
 
 
 def _follows_one_token(borders: Marks) -> bool:
@@ -100,7 +102,7 @@ def _attention_crosses(course: Course) -> Statement:
             start = np.maximum.accumulate(own * flags, axis=1)
             counts = (start > 0) & (back > 0) & sheet.real & (sheet.trained if sheet.heads else True)
             marks.append((sheet, counts & (own - back < start)))
-            examined += np.count_nonzero(counts)
+            examined += int(counts.sum())
     if not examined:
         return Blind(_CROSSES, "samples are packed, and it was not seen which inputs each position depends on")
     if not count_of(marks):
@@ -126,7 +128,7 @@ CHECK = Check(
             _CROSSES,
             meaning="Packed samples see one another.",
             fix="Give the model a block-diagonal mask. transformers makes one from position_ids that restart, but only "
-            "if it gets no attention_mask and has use_cache=False.",
+            "if it gets no attention_mask and no cache.",
             circumstances=(_MAY_BE_MEANT, _WITHOUT_A_MODEL),
         ),
     ),

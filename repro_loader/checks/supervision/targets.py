@@ -149,7 +149,7 @@ def _nothing_to_learn(course: Course) -> Statement:
         if rate and 1 not in course.shifts:  # A masked model draws its targets, and a short row may get none.
             is_empty &= (1 - rate) ** each.real.sum(axis=1) < _BY_CHANCE
         marks.append((each, is_empty[:, None] & (np.arange(each.lesson.width) == each.real.sum(axis=1)[:, None] // 2)))
-        rows += np.count_nonzero(is_a_sample)
+        rows += int(is_a_sample.sum())
     if (count := count_of(marks)) < min(rows, FEWEST_ROWS) or count <= _FEW_ROWS * rows:
         return Held(_NOTHING)
     if any(each.lesson.learning_rows is None for each in course.taught):

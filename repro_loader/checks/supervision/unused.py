@@ -70,7 +70,8 @@ def _ways_after_each_pass(trace: Trace) -> Iterator[set[str]]:
     for epoch in range(len(trace.epochs)):
         ways, is_over = set(), True
         for rank in trace.layout.first_ranks:
-            times = [each.time for each in trace.of(Batch) if (each.rank, each.epoch) == (rank, epoch)] or [math.inf]
+            times = [float(each.time) for each in trace.of(Batch) if (each.rank, each.epoch) == (rank, epoch)]
+            times = times or [math.inf]
             own = [each for each in trace.of(Exchange) if each.rank == rank and each.time > times[0]]
             end = min((each.time for each in own if each.way == "backward" and each.time > times[-1]), default=math.inf)
             ways |= {each.way for each in own if each.time < end}

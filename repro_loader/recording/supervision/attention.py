@@ -37,7 +37,7 @@ class Attention:
         if not isinstance(result, Tensor) or result.ndim < 3 or result.shape[-1] != result.shape[-2]:
             return None
         if call.name == "softmax":
-            return _visible(result.shape, [result == 0] if has_values(result) else self._hidden_by(call.args[0]))
+            return _visible(result.shape, [result == 0] if has_values(result) else self._hidden_by(call.operands[0]))
         if not has_values(result):
             self._masks[result] = self._hidden_after(call)
         return None

@@ -69,7 +69,7 @@ def lessons_in(batch: Any, origins: Origins) -> list[Lesson]:
     tables = {name: table for name, value in parts.items() if (table := _whole_numbers(value)) is not None}
     if (tokens := tables.get("input_ids")) is None or tokens.ndim != 2 or not tokens.size:
         return []
-    labels, mask = tables.get("labels"), parts.get("attention_mask")
+    labels, mask = tables.get("labels"), parts.get("attention_mask", 0)
     lesson = Lesson(tokens.shape[1], tokens.ravel(), site=origins.of(parts.get("labels")), fields=list(parts))
     beside = [tables[name] for name in ("attention_mask", "position_ids") if name in tables]
     lesson.companions = [each.ravel() for each in beside if each.shape == tokens.shape]

@@ -123,7 +123,7 @@ class Step:
 
     def _note_lookup(self, call: Call, embedded: Tensor) -> None:
         ids, weight = call.args[:2]
-        if is_whole(ids) and ids.ndim == 2 and ids.numel():
+        if is_whole(ids) and ids.ndim == 2 and len(ids) and ids.shape[1] > 1:
             self._add_table(table_of(ids), len(weight), embedded, self._origins.of(ids), ids)
 
     def _add_table(self, tokens: Column, size: int, embedded: Tensor, site: str, ids: Tensor | None = None) -> None:
@@ -135,8 +135,8 @@ class Step:
 
     def _note_joining(self, call: Call, joined: Tensor) -> None:
         """A model may put a picture or a start vector before its embeddings. That makes a new table, with gaps."""
-        axis, parts = call.argument(1, "dim", 0) % 3, []
-        for part in call.operands if axis < 2 else ():
+        axis, parts = call.argument(1, "dim", call.kwargs.get("axis", 0)) % 3, []
+        for part in (each for each in call.operands if axis < 2 and each.ndim == 3):
             own = next((each.places for each in self.tables if each.embedded is part), None)
             places = self._places_of(part, 0) if own is None else own
             is_foreign = places is None or places.shape != (*part.shape[:2], 1)
@@ -187,7 +187,8 @@ class Step:
         if places is None or places.ndim != scores.ndim or places.shape[axis] != 1 or not places.numel():
             return None
         number, places = int(places.max()) // _TABLE, places.squeeze(axis)
-        table = next(each for each in self.tables if each.number == number)
+        if not (table := next((each for each in self.tables if each.number == number), None)):
+            return None
         if table.fits(width):
             table.scores = scores.select(axis, 0), places
         # A classifier reads one position of each row.
@@ -208,7 +209,7 @@ class Step:
 
     def _note_gather(self, call: Call, result: Tensor) -> None:
         scores, labels = call.operands[0], call.operands[-1]
-        axis = call.argument(1 if call.name == "gather" else 2, "dim")
+        axis: int = call.argument(1 if call.name == "gather" else 2, "dim")
         picks_one = isinstance(axis, int) and is_whole(labels) and labels.shape[axis] == 1
         if picks_one and self._is_a_vocabulary(scores.shape[axis]):
             self._note_pick(self._locate(scores, axis), labels, labels.squeeze(axis).clone(), result)
@@ -216,25 +217,29 @@ class Step:
     def note_function(self, operands: list[Tensor], result: Any) -> None:
         """A fused loss takes the last layer's weight in place of the scores, and gives a number for each label."""
         each, labels = next(tensors_in(result), None), next(filter(is_whole, operands), None)
-        if each is None or labels is None or each.shape != labels.shape or not each.requires_grad:
+        widths = [len(one) for one in operands[1:] if one.ndim == 2 and self._is_a_vocabulary(len(one))]
+        if each is None or labels is None or not widths or not each.requires_grad:
             return
-        hidden = next((one for one in operands if one.shape[:-1] == labels.shape), None)
-        weights = [one for one in operands if one.ndim == 2 and one is not hidden and self._is_a_vocabulary(len(one))]
-        if hidden is not None and weights:
-            self._has_scored = True
-            if found := self._locate(hidden, -1, len(weights[0])):
-                targets = labels.clamp(min=NO_TARGET)
-                # It may shift the labels by itself.
-                if shift_of([(found[0].tokens, found[0].spread(found[1], targets))]) != 0:
-                    self._note_pick(found, labels, targets, each)
+        self._has_scored = True
+        if each.shape == labels.shape and (found := self._locate(operands[0], -1, widths[0])):
+            (table, places), targets = found, labels.clamp(min=NO_TARGET)
+            # Such a loss may shift the labels by itself.
+            if places.shape == labels.shape and shift_of([(table.tokens, table.spread(places, targets))]) != 0:
+                self._note_pick(found, labels, targets, each)
 
     def _note_pick(self, found: tuple[_Table, Tensor] | None, labels: Tensor, targets: Tensor, result: Tensor) -> None:
         if not found or found[1].shape != targets.shape:
             return
         (table, places), is_hollow = found, isinstance(result, Hollow)
+        asked = table.spread(places, targets)
+        # The labels may be embedded too, for another purpose.
+        for each in (table, *(each for each in self.tables if each is not table and each.tokens.shape == asked.shape)):
+            if shift_of([(each.tokens, asked)]) == 1:
+                table.was_picked = each.asks_for_the_next = True
+                table = each
+                break
         table.site = self._origins.of(labels) or table.site
         self._picks.append(result.grad_fn)
-        table.asks_for_the_next |= shift_of([(table.tokens, table.spread(places, targets))]) == 1
 
         def read(gradient: Tensor) -> Tensor | None:
             if has_values(gradient) and gradient.ndim:
@@ -291,6 +296,13 @@ class Step:
                 lesson.predicts_tokens, lesson.is_rewarded = self._has_scored or bool(table.scores), self._is_rewarded
                 lesson.learning_rows = None if self._may_learn_otherwise else lesson.learning_rows
                 yield lesson
+
+    def release(self) -> None:
+        """The hooks in the graph refer to this, and Python cannot collect a circle that runs through the graph."""
+        for table in self.tables:
+            table.embedded, table.scores = torch.empty(0), None
+        self.tables.clear()
+        self._places, self._picks, self.given = Places(), [], []
 
 
 def _is_beside(tensor: Tensor, shape: tuple[int, ...]) -> bool:

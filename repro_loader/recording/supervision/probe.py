@@ -42,7 +42,7 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name == "__get__" and (name := func.__self__.__name__) not in ("T", "mT"):
+        if name == "__get__" and (name := func.__self__.__name__) not in ("T", "mT", "data"):
             return func(*args, **kwargs or {})
         return self._probe.make(Call(name.strip("_"), func, args, kwargs or {}))
 
@@ -215,6 +215,7 @@ class LessonProbe(Probe):
         for lesson in self._step.lessons():
             self._record(lesson, "model")
         emit(self._usage.so_far())
+        self._step.release()
         self._step, self._steps = Step(self._origins, self._guarded), self._steps + 1
 
     def _record(self, lesson: Lesson, source: str) -> None:
@@ -235,9 +236,11 @@ class LessonProbe(Probe):
             emit(Exchange(f"{way} in the model" if way == "collective" and self._depth else way))
 
     def _note_collective(self, collective: collectives.Collective) -> None:
-        is_a_vote = any(
-            each.f_code.co_name == "reduce_boolean_decision" for each in callers()
-        )  # Lightnings            self._note_exchange("collective")
+        is_from_another_rank = any(getattr(each, "rootRank", 0) for each in collective.args)
+        # Lightning's callbacks agree on whether to save or to stop, each rank voting by its own result.
+        is_a_vote = any(each.f_code.co_name == "reduce_boolean_decision" for each in callers())
+        if (collective.name not in _ONE_WAY or is_from_another_rank) and not is_a_vote:
+            self._note_exchange("collective")
 
     def _note_writing(self, event: str, arguments: tuple[Any, ...]) -> None:
         is_written = event == "open" and isinstance(arguments[2], int) and arguments[2] & (os.O_WRONLY | os.O_RDWR)

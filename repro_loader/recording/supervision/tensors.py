@@ -14,7 +14,7 @@ from repro_loader.history.values.rows import Column
 from repro_loader.recording.callsite import callers, is_users, location, origin
 
 PRODUCTS = {"linear", "matmul", "mm", "einsum"}
-COPIES = {"to", "cuda", "cpu", "pin_memory", "contiguous", "clone", "detach"}
+COPIES = {"to", "cuda", "cpu", "pin_memory", "contiguous", "clone", "detach", "data"}
 _RESHAPES = {"view", "reshape"}
 _LAYOUTS = {
     *_RESHAPES,
@@ -102,7 +102,8 @@ class Places:
             keeps_vectors = places.shape[-1] == 1 and scores.shape[-1:] == source.shape[-1:]
             return places.reshape(*scores.shape[:-1], 1) if keeps_vectors else None
         try:
-            return list(tensors_in(call.function(places.to(source.device), *call.args[1:], **call.kwargs)))[number]
+            moved: Tensor | tuple[Tensor, ...] = call.function(places.to(source.device), *call.args[1:], **call.kwargs)
+            return moved if isinstance(moved, Tensor) else moved[number]
         except (IndexError, RuntimeError, TypeError):  # The call picks among the values of a vector.
             return None
 
