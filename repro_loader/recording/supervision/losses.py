@@ -203,7 +203,7 @@ class Step:
     def _note_cross_entropy(self, call: Call, result: Tensor) -> None:
         scores, labels = call.args[:2]
         is_ignored = labels == call.kwargs.get("ignore_index", -100)
-        if has_values(weights := call.kwargs.get("weight")):
+        if has_values(weights := call.kwargs.get("weight", 0)):
             is_ignored |= weights[labels.masked_fill(is_ignored, 0)] == 0
         self._note_pick(self._locate(scores, 1), labels, labels.masked_fill(is_ignored, NO_TARGET), result)
 
