@@ -21,6 +21,7 @@ NEARLY_ALL = 0.9
 FEWEST_ROWS = 3  # that must agree before a pattern counts
 _FEWEST_TARGETS = 16
 _MOST_CANDIDATES = 8
+_MOST_SPECIAL = 3
 _SHIFTS = (1, 0, 2, -1)  # A tie goes to the first.
 
 
@@ -72,6 +73,11 @@ def _at_the_edges(flags: Column) -> Column:
     return edges
 
 
+def _are_few(flags: Column) -> bool:
+    """Tell whether each row has no more than a sample's own start and end tokens could make."""
+    return bool(flags.sum(axis=1).max() <= _MOST_SPECIAL)
+
+
 class Padding(NamedTuple):
     token: int
     shown_by: Literal["a mask", "the collation", ""]
@@ -109,7 +115,9 @@ class Sheet:
             # A masked model may have hidden some of it.
             is_token = np.any([table == token for table in (self.tokens, *self.heads)], axis=0)
             is_varied = lengths.max() > 2 or (lengths.min() < lengths.max() and not region[:, 0].all())
-            if is_varied and not region.all() and (region == _at_the_edges(region & is_token)).all():
+            # An encoder's mask may happen to have the shape of the decoder's tokens, and to lie within their padding.
+            is_whole = _are_few(_at_the_edges(self.tokens == token) & ~region)
+            if is_varied and is_whole and not region.all() and (region == _at_the_edges(region & is_token)).all():
                 return region  # type: ignore[no-any-return]
         return None
 
@@ -175,10 +183,11 @@ class Course:
         samples = self.trace.of(RaggedSamples)
         closes = any(token in each.endings for each in samples) if samples else is_in_the_longest
         for each, tail in zip(self.sheets, tails, strict=True):
+            edges = _at_the_edges(each.tokens == token)
             if each.masked is not None:
                 each.real = ~each.masked
-            elif not any((mask == 1).all() for mask in each.companions):
-                each.real = ~_at_the_edges(each.tokens == token)
+            elif not (_are_few(edges) and any((mask == 1).all() for mask in each.companions)):
+                each.real = ~edges
             if closes:
                 each.real |= tail & ~ahead(tail, -1, 0)
 

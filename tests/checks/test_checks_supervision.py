@@ -315,6 +315,24 @@ def test_other_tasks_are_clean(taught, task, hollow):
     assert not [each.reason for each in outcome.verdict.checks.values() if "probe" in each.reason]
 
 
+def test_an_encoders_mask_says_nothing_of_the_decoder(taught):
+    def collate(rows):
+        sources, targets = padded([row * 3 for row in rows]), padded([[START, *row] for row in rows])
+        return sources, F.pad(targets, (0, sources.shape[1] - targets.shape[1]))
+
+    def translating(ignored):
+        return lambda model, batch: entropy(
+            model(batch[1], batch[0] != PAD)[:, :-1], batch[1][:, 1:], ignore_index=ignored
+        )
+
+    assert taught(translating(PAD), collate=collate).passed(PADDING, NO_END)
+    taught(translating(-100), collate=collate).only(PADDING)
+
+
+def test_a_pass_names_the_part_that_was_watched(taught):
+    assert taught(next_token, samples=texts(160, 3, 5)).verdict.checks[SHIFT].part == "on the first 32 steps"
+
+
 def test_a_classifier_has_nothing_to_check(taught):
     checks = taught(INNOCENT["classifier"][0], lambda: Gpt(causal=False, classes=3)).verdict.checks
     assert not any(checks[name].applies for name in (SHIFT, PADDING, NO_END, NOTHING, DOUBLED, CROSSES))

@@ -10,12 +10,13 @@ import numpy as np
 
 from repro_loader.checks.check import CONTENT, FindingType
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.outcomes import Blind, Statement, Statements, Unexamined, Violated
-from repro_loader.history.lessons import NO_TARGET, UNKNOWN, FieldUse, Lesson
+from repro_loader.checks.outcomes import Blind, Held, Statement, Statements, Unexamined, Violated
+from repro_loader.history.lessons import NO_TARGET, NO_TOKEN, UNKNOWN, FieldUse, Lesson
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import Column
 from repro_loader.ledger.lessons import Course, Sheet
 from repro_loader.settings.perturbations import Scout
+from repro_loader.wording import counted
 
 Rule = Callable[[Course], Statement]
 Marks = list[tuple[Sheet, Column]]  # for some sheets, flags at the positions that have a fault
@@ -40,11 +41,20 @@ def judged_by(**rules: Rule) -> Callable[[Evidence], Statements]:
             name = keyword.replace("_", "-")
             if trace and trace.of(Lesson):
                 course = evidence.remember((Course, trace), lambda: Course(trace, has_a_model=bool(trace.of(FieldUse))))
-                yield evidence.remember((name, trace), functools.partial(rule, course))
+                said = evidence.remember((name, trace), functools.partial(rule, course))
+                yield Held(name, part_watched(trace)) if isinstance(said, Held) else said
             else:
-                yield Unexamined(name, "no table of tokens was seen", applies=False)
+                yield Unexamined(name, "no table of tokens was watched", applies=False)
 
     return judge
+
+
+def part_watched(trace: Trace) -> str:
+    steps = len(trace.of(FieldUse))
+    # A batch of an encoder-decoder makes a second lesson, which begins with no token.
+    count = steps or sum(bool(each.tokens[0] != NO_TOKEN) for each in trace.of(Lesson))
+    is_all = trace.epochs and trace.epochs[0][0].whole and trace.epochs[0][0].read <= count
+    return "" if is_all else f"on the first {counted(count, 'step' if steps else 'batch')}"
 
 
 def without_targets(name: str, course: Course) -> Statement:

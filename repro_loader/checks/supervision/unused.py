@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from repro_loader.checks.check import Check
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.outcomes import Blind, Held, Statement, Statements, Unexamined, Violated
-from repro_loader.checks.supervision.courses import finding, scouts
+from repro_loader.checks.supervision.courses import finding, part_watched, scouts
 from repro_loader.history.events import Batch, ScriptEnded
 from repro_loader.history.lessons import Exchange, FieldUse
 from repro_loader.history.passes import View
@@ -49,7 +49,7 @@ def _dropped_field(evidence: Evidence) -> Statement:
         return Violated(_DROPPED, message, [trace], witness)
     if use.idle_layers and not use.is_complete:
         return Blind(_DROPPED, f"{use.idle_layers[0]} is never trained, and the samples were not seen in the rank")
-    return Held(_DROPPED)
+    return Held(_DROPPED, part_watched(trace))
 
 
 def _is_shared_out(trace: Trace, smallest: Trace) -> bool:

@@ -116,7 +116,7 @@ def _is_source(call: Call, operand: Tensor, result: Tensor) -> bool:
 
 def _is_turned(source: Tensor, result: Tensor) -> bool:
     """Tell whether a layer with another layout, such as a convolution, may have made it, with no position left out."""
-    return source.numel() == result.numel() and (source.ndim > 3 or source.shape[-1:] != result.shape[-1:])
+    return source.numel() == result.numel() and (source.ndim != 3 or source.shape[-1:] != result.shape[-1:])
 
 
 class Origins:
