@@ -15,16 +15,17 @@ from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
 from repro_loader.history.lessons import NO_TARGET, FieldUse, Lesson, RaggedSamples, Reach
-from repro_loader.history.values.fields import WHOLE, array_library, fields_of
+from repro_loader.history.values.fields import array_library, fields_of
 from repro_loader.history.values.rows import Column
 from repro_loader.ledger.lessons import ahead
-from repro_loader.recording.context import current_pass
+from repro_loader.recording.context import current_pass, here
 from repro_loader.recording.supervision.attention import ends_of
 from repro_loader.recording.supervision.tensors import COPIES, Call, Origins, has_values, is_whole, table_of
 
 _FEWEST_VALUES = 4  # Fewer are an id, a weight or a rating.
 _FEWEST_WORDS = 16  # A table with fewer different labels holds classes.
-_QUESTIONS = {"get", "size", "dim", "len", "numel", "hash", "is_floating_point", "record_stream", "is_pinned"}
+_GLANCE = 16  # values at the start of a sequence
+_QUESTIONS = {"size", "dim", "len", "numel", "hash", "is_floating_point", "record_stream", "is_pinned"}
 _OF_SIGNALS = re.compile(r"Image|Audio|Video|Array\dD|(List|Sequence).*float")
 
 
@@ -32,7 +33,7 @@ def parts_of(value: Any) -> dict[str, Any]:
     def is_numbers(path: str, part: Any) -> bool:
         return bool(path) and isinstance(part, list) and bool(part) and isinstance(part[0], (int, float))
 
-    return dict(fields_of(value, WHOLE, is_numbers))
+    return dict(fields_of(value, here.scope, is_numbers))
 
 
 def _is_signal(value: Any, rows: int = 1) -> bool:
@@ -47,7 +48,7 @@ def _is_signal(value: Any, rows: int = 1) -> bool:
 def ragged(samples: list[Any]) -> RaggedSamples | None:
     def is_sequence(value: Any) -> bool:
         if isinstance(value, list):
-            return bool(value) and isinstance(value[0], int)
+            return bool(value) and all(type(each) is int for each in (*value[:_GLANCE], value[-1]))
         is_array = is_whole(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "iu")
         return is_array and value.ndim == 1 and len(value) > 0
 
@@ -56,7 +57,7 @@ def ragged(samples: list[Any]) -> RaggedSamples | None:
         [each[path] for each in parts] for path in parts[0] if all(is_sequence(each.get(path)) for each in parts)
     ]
     # A mask ends alike too, but holds no tokens.
-    uneven = [each for each in columns if len(set(map(len, each))) > 1 and max(each[0]) > 1]
+    uneven = [each for each in columns if len(set(map(len, each))) > 1 and max(map(int, each[0][:_GLANCE])) > 1]
     endings = [{int(sequence[-1]) for sequence in each} for each in uneven]
     return RaggedSamples([min(each) for each in endings if len(each) == 1]) if uneven else None
 

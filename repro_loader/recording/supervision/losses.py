@@ -6,10 +6,8 @@ count. Neither needs the model's values. Where no such call is made, the gradien
 
 from __future__ import annotations
 
-import functools
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,7 +18,8 @@ from repro_loader.history.lessons import NO_TARGET, NO_TOKEN, UNKNOWN, Lesson, R
 from repro_loader.history.values.rows import Column
 from repro_loader.ledger.lessons import restarts_in, shift_of
 from repro_loader.recording.models.hollow import Hollow
-from repro_loader.recording.supervision.attention import Attention, ends_of, inputs_behind
+from repro_loader.recording.supervision.attention import Attention, ends_of
+from repro_loader.recording.supervision.tables import STRIDE, Table, lesson_of, reach_by_gradient
 from repro_loader.recording.supervision.tensors import (
     PRODUCTS,
     Call,
@@ -34,57 +33,9 @@ from repro_loader.recording.supervision.tensors import (
 )
 
 _MOST_TABLES = 32
-_TABLE = 1 << 32  # A place's number is that of its table times this, plus its place in the table.
 _DOMINANT = 0.4  # of a gradient's absolute sum; the target of a plain cross-entropy has half
 _CONTRASTS = {"exp", "relu", "clamp", "clip", "clamp_min", "minimum", "maximum", "sigmoid", "log_sigmoid", "softplus"}
 _JOINS, _MOVES = ("cat", "concat", "concatenate"), ("pad", "roll", "setitem")
-
-
-@dataclass(eq=False)
-class _Table:
-    """Whole numbers that were looked up in an embedding."""
-
-    number: int
-    tokens: Column
-    size: int  # of the embedding
-    embedded: Tensor
-    companions: list[Column]
-    site: str
-    heads: list[Column] = field(default_factory=list)
-    reach: Reach | None = None  # by row, even where the tokens have time on their first axis
-    learns: Column | None = None  # for each place, whether a gradient came back to it
-    scores: tuple[Tensor, Tensor] | None = None  # one score for each of some places, and those places
-    was_picked: bool = False
-    asks_for_the_next: bool = False
-    is_moved: bool = False  # the model may shift its embeddings by itself
-
-    @functools.cached_property
-    def is_a_count(self) -> bool:
-        is_one = any(restarts_in(each) is not None for each in (self.tokens, self.tokens.T))
-        return is_one or len(np.unique(self.tokens)) <= 2
-
-    @property
-    def places(self) -> Tensor:
-        return (self.number * _TABLE + torch.arange(self.tokens.size, device="cpu")).view(*self.tokens.shape, 1)
-
-    def fits(self, width: int) -> bool:
-        """A head may lack a few special tokens, or be rounded up."""
-        return abs(width - self.size) <= max(2, self.size // 16)
-
-    def spread(self, places: Tensor, values: Tensor, fill: int = NO_TARGET) -> Column:
-        table = np.full(self.tokens.size, fill)
-        table[table_of(places).ravel() % _TABLE] = table_of(values).ravel()
-        return table.reshape(self.tokens.shape)
-
-    def add_targets(self, targets: Column) -> None:
-        """A loss may come in parts. Those that meet at some position belong to different heads."""
-        for head in self.heads:
-            if ((head == targets) | (head == NO_TARGET) | (targets == NO_TARGET)).all():
-                return np.copyto(head, targets, where=targets != NO_TARGET)
-        return self.heads.append(targets)
-
-    def add_learning(self, flags: Column) -> None:
-        self.learns = flags if self.learns is None else self.learns | flags
 
 
 class Step:
@@ -94,7 +45,7 @@ class Step:
         """`guarded` makes a call whose failure must not be the script's."""
         self._origins, self._guarded = origins, guarded
         self._places, self._attention = Places(), Attention()
-        self.tables: deque[_Table] = deque(maxlen=_MOST_TABLES)
+        self.tables: deque[Table] = deque(maxlen=_MOST_TABLES)
         self.given: list[Tensor] = []  # to the model's latest call
         self._count = 0
         self._picks: list[Any] = []  # their nodes in the graph
@@ -130,30 +81,31 @@ class Step:
         self._count += 1
         beside = [each for each in self.given if each is not ids and _is_beside(each, tokens.shape)]
         companions = [table_of(each).reshape(tokens.shape) for each in beside]
-        self.tables.append(table := _Table(self._count, tokens, size, embedded, companions, site))
+        self.tables.append(table := Table(self._count, tokens, size, embedded, companions, site))
         self._on_gradient(embedded, lambda gradient: _note_learning(table, gradient))
 
     def _note_joining(self, call: Call, joined: Tensor) -> None:
         """A model may put a picture or a start vector before its embeddings. That makes a new table, with gaps."""
-        axis, parts = call.argument(1, "dim", call.kwargs.get("axis", 0)) % 3, []
-        for part in (each for each in call.operands if axis < 2 and each.ndim == 3):
-            own = next((each.places for each in self.tables if each.embedded is part), None)
-            places = self._places_of(part, 0) if own is None else own
-            is_foreign = places is None or places.shape != (*part.shape[:2], 1)
-            parts.append(
-                np.full(part.shape[:2], NO_TOKEN) if places is None or is_foreign else table_of(places)[..., 0]
-            )
-        if parts and (numbers := np.concatenate(parts, axis)).max() >= 0:
-            tokens, sources = (
-                np.full(numbers.shape, NO_TOKEN),
-                [t for t in self.tables if (numbers // _TABLE == t.number).any()],
-            )
-            for table in sources:
-                is_own = numbers // _TABLE == table.number
-                tokens[is_own] = table.tokens.ravel()[numbers[is_own] % _TABLE]
+        axis = call.argument(1, "dim", call.kwargs.get("axis", 0)) % 3
+        if axis == 2:
+            return
+        numbers = np.concatenate([self._numbers_of(each) for each in call.operands if each.ndim == 3], axis)
+        tokens, sources = np.full(numbers.shape, NO_TOKEN), []
+        for table in self.tables:
+            if (is_own := numbers // STRIDE == table.number).any():
+                tokens[is_own] = table.tokens.ravel()[numbers[is_own] % STRIDE]
+                sources.append(table)
+        if sources:
             self._add_table(tokens, sources[-1].size, joined, sources[-1].site)
 
-    def _note_attention(self, call: Call, result: Any, unseen: list[_Table]) -> None:
+    def _numbers_of(self, part: Tensor) -> Column:
+        own = next((each.places for each in self.tables if each.embedded is part), None)
+        places = self._places_of(part, 0) if own is None else own
+        if places is None or places.shape != (*part.shape[:2], 1):
+            return np.full(part.shape[:2], NO_TOKEN)
+        return table_of(places)[..., 0]
+
+    def _note_attention(self, call: Call, result: Any, unseen: list[Table]) -> None:
         """The first attention after a lookup is over its tokens. A later one may be over an encoder's."""
         made = call.args[0] if call.name == "setitem" else result
         if call.name in (*_JOINS, *_MOVES) and made.ndim == 3 and made.is_floating_point():
@@ -181,12 +133,12 @@ class Step:
 
         return self._places.of(vectors, numbered)
 
-    def _locate(self, scores: Tensor, axis: int, width: int = 0) -> tuple[_Table, Tensor] | None:
+    def _locate(self, scores: Tensor, axis: int, width: int = 0) -> tuple[Table, Tensor] | None:
         """Return the table that the scores are for, and the place of each vector along `axis`."""
         places = self._places_of(scores, width := width or scores.shape[axis])
         if places is None or places.ndim != scores.ndim or places.shape[axis] != 1 or not places.numel():
             return None
-        number, places = int(places.max()) // _TABLE, places.squeeze(axis)
+        number, places = int(places.max()) // STRIDE, places.squeeze(axis)
         if not (table := next((each for each in self.tables if each.number == number), None)):
             return None
         if table.fits(width):
@@ -196,9 +148,12 @@ class Step:
 
     # The loss
 
-    def _on_gradient(self, tensor: Tensor, read: Callable[[Tensor], Any]) -> None:
+    def _on_gradient(self, tensor: Any, read: Callable[[Tensor], Any]) -> None:
+        def hook(gradient: Tensor | None) -> Any:
+            return None if gradient is None or self._is_asking else self._guarded(lambda: read(gradient))
+
         if tensor.requires_grad:
-            tensor.register_hook(lambda gradient: None if self._is_asking else self._guarded(lambda: read(gradient)))  # type: ignore[no-untyped-call]
+            tensor.register_hook(hook)
 
     def _note_cross_entropy(self, call: Call, result: Tensor) -> None:
         scores, labels = call.args[:2]
@@ -227,7 +182,7 @@ class Step:
             if places.shape == labels.shape and shift_of([(table.tokens, table.spread(places, targets))]) != 0:
                 self._note_pick(found, labels, targets, each)
 
-    def _note_pick(self, found: tuple[_Table, Tensor] | None, labels: Tensor, targets: Tensor, result: Tensor) -> None:
+    def _note_pick(self, found: tuple[Table, Tensor] | None, labels: Tensor, targets: Tensor, result: Tensor) -> None:
         if not found or found[1].shape != targets.shape:
             return
         (table, places), is_hollow = found, isinstance(result, Hollow)
@@ -282,7 +237,7 @@ class Step:
             if may_ask and not table.reach and (is_packed or not table.asks_for_the_next):
                 self._is_asking = True
                 try:
-                    table.reach = _reach_by_gradient(table)
+                    table.reach = reach_by_gradient(table)
                 finally:
                     self._is_asking = False
 
@@ -292,7 +247,7 @@ class Step:
             if table.heads or table.scores or (table.size == largest and not table.is_a_count):
                 counts = [each.tokens for each in self.tables if each.is_a_count and each is not table]
                 table.companions += [each for each in counts if each.shape == table.tokens.shape]
-                lesson = _lesson_of(table)
+                lesson = lesson_of(table)
                 lesson.predicts_tokens, lesson.is_rewarded = self._has_scored or bool(table.scores), self._is_rewarded
                 lesson.learning_rows = None if self._may_learn_otherwise else lesson.learning_rows
                 yield lesson
@@ -312,7 +267,7 @@ def _is_beside(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     return is_whole(tensor) or bool(((tensor == 0) | (tensor == 1)).all())
 
 
-def _note_learning(table: _Table, gradient: Tensor) -> None:
+def _note_learning(table: Table, gradient: Tensor) -> None:
     if has_values(gradient):
         table.add_learning(table_of((gradient.abs() > 0).any(-1)))
 
@@ -325,46 +280,3 @@ def _targets_in(gradient: Tensor) -> Tensor | None:
     if 20 * (~is_clear).sum() > (total != 0).sum():
         return None
     return pushed.where(is_pushed, pulled).masked_fill(~is_clear, UNKNOWN).masked_fill(total == 0, NO_TARGET)
-
-
-def _reach_by_gradient(table: _Table) -> Reach | None:
-    """Ask for one late position. Its token differs from those around it, so it is no padding and nor is the next."""
-    if not table.scores or not has_values(table.scores[0]) or not table.embedded.requires_grad:
-        return None
-    scores, places = table.scores[0].flatten(), table_of(table.scores[1]).ravel() % _TABLE
-    tokens, width = table.tokens, table.tokens.shape[1]
-    is_inner = np.pad((tokens[:, 1:-2] != tokens[:, 2:-1]) & (tokens[:, 2:-1] != tokens[:, 3:]), ((0, 0), (1, 2)))
-    if width < 4 or not len(inner := np.flatnonzero(is_inner.ravel()[places])):
-        return None
-    chosen = inner[np.argsort(places[inner] % width + places[inner] // width)[3 * len(inner) // 4]]
-    if (seen := inputs_behind(scores[chosen], table.embedded)) is None:
-        return None
-    row, column = divmod(int(places[chosen]), width)
-    if seen[:, column].sum() > seen[row].sum():
-        seen, row, column = seen.T, column, row
-    reach = Reach(np.full(seen.shape, UNKNOWN), np.full(seen.shape, UNKNOWN))
-    reach.first[row, column], reach.last[row, column] = ends_of(seen[row])
-    return reach
-
-
-def _lesson_of(table: _Table) -> Lesson:
-    is_time_first = bool(table.reach and table.reach.first.shape != table.tokens.shape) or (
-        not table.asks_for_the_next and any(shift_of([(table.tokens.T, head.T)]) in (1, 2) for head in table.heads)
-    )
-
-    def by_row(each: Column) -> Column:
-        return each.T if is_time_first else each
-
-    def stored(each: Column) -> Column:
-        return by_row(each).astype(np.int32).ravel()
-
-    fits = table.reach and table.reach.first.shape == by_row(table.tokens).shape
-    return Lesson(
-        by_row(table.tokens).shape[1],
-        stored(table.tokens),
-        list(map(stored, table.heads)),
-        list(map(stored, table.companions)),
-        Reach(*(each.astype(np.int32).ravel() for each in table.reach)) if table.reach and fits else None,
-        [] if table.learns is None else np.flatnonzero(by_row(table.learns).any(axis=1)).tolist(),
-        site=table.site,
-    )

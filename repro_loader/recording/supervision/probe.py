@@ -32,6 +32,7 @@ from repro_loader.settings.perturbations import Scout
 
 _STEPS, _HOLLOW_STEPS, _BATCHES, _TOKENS = 32, 8, 128, 1 << 18
 _CLOSELY_WATCHED = 2  # steps or batches, in which lines are noted and gradients may be asked for
+_VIEWS = ("T", "mT", "data")  # the attributes of a tensor that give its values
 _ONE_WAY = ("barrier", "broadcast", "scatter")
 
 
@@ -41,8 +42,10 @@ class _Mode(TorchFunctionMode):
         self._probe = probe
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
-        if name == "__get__" and (name := func.__self__.__name__) not in ("T", "mT", "data"):
+        if name == "__get__" and (name := func.__self__.__name__) not in _VIEWS:
             return func(*args, **kwargs or {})
         return self._probe.make(Call(name.strip("_"), func, args, kwargs or {}))
 
@@ -63,9 +66,9 @@ class LessonProbe(Probe):
         self._named: set[int] = set()
 
     def switch_on(self, lasting: ExitStack) -> None:
-        self._lasting, patches = lasting, lasting.enter_context(Patches())
+        self._lasting = lasting
+        self._patches = patches = lasting.enter_context(Patches())
         hook_module_calls(patches, self._call_module)
-        self._patches = patches
         patches.after_import(
             "datasets.arrow_dataset",
             lambda module: patches.wrap(module.Dataset, "remove_columns", self._remove_columns),
@@ -149,6 +152,8 @@ class LessonProbe(Probe):
     # Training
 
     def _call_module(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(module, *args, **kwargs)
         self._enter_the_mode()
         if not self._has_mode or is_fetching() or not _is_the_loop():
             return original(module, *args, **kwargs)
@@ -171,7 +176,7 @@ class LessonProbe(Probe):
         @functools.wraps(original)
         def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
             result = original(kind, *args, **kwargs)
-            if self._is_watching and self._step.tables:
+            if not torch.compiler.is_compiling() and self._is_watching and self._step.tables:
                 self._guarded(lambda: self._step.note_function(list(tensors_in(args)), result))
             return result
 
@@ -243,13 +248,15 @@ class LessonProbe(Probe):
             self._note_exchange("collective")
 
     def _note_writing(self, event: str, arguments: tuple[Any, ...]) -> None:
-        is_written = event == "open" and isinstance(arguments[2], int) and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if (
-            is_written
+            event == "open"
             and here.rank
-            and not str(arguments[0]).startswith(("/dev/", str(here.folder), str(here.meeting)))
+            and isinstance(flags := arguments[2], int)
+            and flags & (os.O_WRONLY | os.O_RDWR)
         ):
-            self._note_exchange("file")
+            is_ours = str(arguments[0]).startswith(("/dev/", str(here.folder), str(here.meeting)))
+            if not is_ours:
+                self._note_exchange("file")
 
 
 def _is_the_loop() -> bool:
