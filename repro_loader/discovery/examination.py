@@ -67,9 +67,9 @@ def examine(found: Capture, given: Mapping[str, Any], for_this_test: Collection[
 
 
 def _spare_the_scout(evidence: Evidence, trials: Evidence) -> None:
-    """A trial that has read its whole epoch shows all that the first run of the matrix would."""
+    """A trial that has read its whole epoch shows all that the first run of the matrix would, except for labels."""
     trial = trials.find(Matrix(evidence, []).smallest[0].but(epochs=1))
-    if trial and not trial.truncated:
+    if trial and not trial.truncated and not any("input_ids" in batch.fields for batch in trial.of(Batch)):
         evidence.add([trial.named(trial.scenario.plus(Scout()))])
 
 

@@ -26,6 +26,20 @@ def test_suite_that_never_mentions_the_plugin(suite, run):
 
 
 @pytest.mark.slow
+def test_labels_are_judged_by_their_fields(pytester, run):
+    pytester.makepyfile(
+        """
+        from repro_loader.examples.loss_on_padding import TEXTS, collate
+        from torch.utils.data import DataLoader
+
+        def test_batches():
+            assert len(list(DataLoader(TEXTS, 4, collate_fn=lambda texts: collate(texts, 0)))) == 12
+        """
+    )
+    assert "loss-on-padding" in run(*QUICK, "--repro-loader-workers=0").findings["test_batches"]
+
+
+@pytest.mark.slow
 def test_failure_can_be_rerun(suite, run):
     suite("existing")
     first = run(*QUICK, "-x")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,6 +17,7 @@ from repro_loader.history.events import ProbeFailed
 from repro_loader.history.lessons import Exchange, Lesson
 from repro_loader.patching import Patches
 from repro_loader.recording import collectives
+from repro_loader.recording.auditing import listening
 from repro_loader.recording.callsite import callers, first_caller, is_users
 from repro_loader.recording.context import emit, here
 from repro_loader.recording.hooks import Probe
@@ -98,7 +98,7 @@ class LessonProbe(Probe):
             self._lasting.enter_context(_Mode(self))
             self._patches.set(Function, "apply", classmethod(self._applying(vars(Function)["apply"].__func__)))
             if here.scenario.ranks > 1:
-                sys.addaudithook(self._note_writing)
+                self._lasting.enter_context(listening(["open"], self._note_writing))
 
     def rank_begins(self, lasting: ExitStack) -> None:
         self._enter_the_mode()  # Only a script has extra passes. It may build its labels long before its loader.
@@ -248,15 +248,10 @@ class LessonProbe(Probe):
             self._note_exchange("collective")
 
     def _note_writing(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if (
-            event == "open"
-            and here.rank
-            and isinstance(flags := arguments[2], int)
-            and flags & (os.O_WRONLY | os.O_RDWR)
-        ):
-            is_ours = str(arguments[0]).startswith(("/dev/", str(here.folder), str(here.meeting)))
-            if not is_ours:
-                self._note_exchange("file")
+        path, _, flags = arguments
+        is_ours = str(path).startswith(("/dev/", str(here.folder), str(here.meeting)))
+        if here.rank and flags & (os.O_WRONLY | os.O_RDWR) and not is_ours:
+            self._note_exchange("file")
 
 
 def _is_the_loop() -> bool:
