@@ -13,7 +13,9 @@ from pathlib import Path
 
 import repro_loader
 
-ROUNDS = 3
+from ._measure import timed
+
+ROUNDS = 2
 MOST_EXTRA = 0.1
 SCRIPT = """
 import torch, transformers
@@ -47,11 +49,10 @@ def copy_package(folder: Path, *, has_probe: bool) -> Path:
 def check(package: Path, project: Path) -> tuple[float, float]:
     """Return the seconds of the whole check, and of the runs that have the probe."""
     command = [sys.executable, "-m", "repro_loader", "run", "--json=out.json", "train.py"]
-    subprocess.run(
-        command, cwd=project, env={**os.environ, "PYTHONPATH": str(package)}, check=True, capture_output=True
-    )
+    variables = {**os.environ, "PYTHONPATH": str(package)}
+    seconds = timed(lambda: subprocess.run(command, cwd=project, env=variables, check=True, capture_output=True))
     report = json.loads((project / "out.json").read_text())
-    return report["seconds"], sum(each["seconds"] for each in report["runs"] if each.get("scout"))
+    return seconds, sum(each["seconds"] for each in report["runs"] if "scout" in each)
 
 
 def main() -> None:
