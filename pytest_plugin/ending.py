@@ -52,7 +52,7 @@ class Ending:
         config, discovers = self._config, self._config.getoption("repro_loader")
         if not (self._by_test or self._page or (discovers and not config.getoption("collectonly"))):
             return
-        from repro_loader.facade import plain, wrapped
+        from repro_loader.facade import are_annotations_wanted, plain, wrapped
 
         from .summary import summary_lines
 
@@ -65,3 +65,6 @@ class Ending:
             colours = {"red": line.startswith("  error "), "yellow": line.startswith(("  warning ", "unused allow"))}
             for part in wrapped(line, None if line.startswith("    ") else width, 6):  # a finding's rows hold commands
                 terminalreporter.line(part, **colours)
+        every = (line for results in self._results().values() for result in results for line in result.annotations)
+        for line in dict.fromkeys(every) if are_annotations_wanted() else ():
+            terminalreporter.line(line)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from repro_loader.facade import finding_lines, is_unchecked, plain, replay_line, unmet_lines
+from repro_loader.facade import annotations_of, finding_lines, is_unchecked, plain, replay_line, unmet_lines
 
 if TYPE_CHECKING:  # They import NumPy, which a suite must get to import in its own time.
     from repro_loader import Finding, Report
@@ -27,6 +27,7 @@ class Result:
     inapplicable: list[str] = field(default_factory=list)  # those of them that had nothing to check
     notes: list[str] = field(default_factory=list)
     allowances: list[list[str]] = field(default_factory=list)  # [owner, name, reason]
+    annotations: list[str] = field(default_factory=list)  # for GitHub Actions
     html: str = ""  # its part of the page, if one was asked for
 
     @classmethod
@@ -39,6 +40,7 @@ class Result:
         for finding in report.findings:
             group = result.errors if finding.severity == "error" else result.warnings
             group[finding.name] = list(finding_lines(finding))
+        result.annotations = annotations_of(report.findings)
         result.allowed = {finding.name: plain(finding.message) for finding in report.allowed}
         unchecked = {check.name: plain(check.reason) for check in report.checks if check.status == "not-checked"}
         result.inapplicable = [check.name for check in report.checks if not check.applies]

@@ -14,8 +14,11 @@ if TYPE_CHECKING:
         assert_sharded,
         attach,
         check,
+        diff,
         fuzz,
         record,
+        save_recording,
+        show,
     )
     from repro_loader.errors import HarnessError, ReproLoaderError, UsageError
     from repro_loader.history.trace import Trace
@@ -43,9 +46,12 @@ __all__ = [
     "assert_sharded",
     "attach",
     "check",
+    "diff",
     "fuzz",
     "record",
+    "save_recording",
     "section",
+    "show",
 ]
 
 # The lightest first: production code imports `section`, and must not pay for the harness.

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from repro_loader.errors import UsageError
 from repro_loader.history.trace import Trace
+from repro_loader.questions import comparing, showing
+from repro_loader.questions.comparing import Difference
+from repro_loader.questions.showing import Shown
+from repro_loader.report.destination import Destination
 from repro_loader.report.model import NotChecked, Report
 from repro_loader.search.checking import investigate, investigate_disjoint, investigate_scenario
 from repro_loader.settings.names import FAMILIES
@@ -81,6 +86,25 @@ def assert_disjoint(train: Any, validation: Any, **options: Any) -> Report:
     """Assert that two targets have no sample in common, also when ranks that are seeded apart each make the split."""
     __tracebackhide__ = True
     return _require(investigate_disjoint(train, validation, Options.parse(options)), ["shard-overlap"])
+
+
+def show(target: Any, *, step: int | None = None, sample: int | str | None = None, **options: Any) -> Shown:
+    """Return the samples of an optimizer step, the steps of a sample, or with neither the whole stream in brief.
+
+    The target may also be the path of a script. Give the `ranks` and `workers` of your own run.
+    """
+    return showing.show(target, showing.options_from(options), step, sample)
+
+
+def save_recording(target: Any, output: str | os.PathLike[str], *, with_values: bool = False, **options: Any) -> None:
+    """Store what training receives, as digests, for `diff` to compare with. `with_values` adds readable examples."""
+    file = Destination("output", os.fspath(output))
+    file.write(comparing.record(target, Options.parse(options)).encode(with_values=with_values))
+
+
+def diff(target: Any, *, base: str | os.PathLike[str], **options: Any) -> Difference:
+    """Tell whether training receives what it did at a git revision, or in the recording at this path."""
+    return comparing.diff(target, base, Options.parse(options))
 
 
 def record(target: Any, **options: Any) -> Trace:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from repro_loader.discovery.watching import Watcher
     from repro_loader.launch.targets.job import name_of
     from repro_loader.recording.callsite import origin
+    from repro_loader.report.annotations import annotations_of, are_annotations_wanted
     from repro_loader.report.destination import Destination
     from repro_loader.report.finding import finding_lines, replay_line
     from repro_loader.report.lines import plain, wrapped
@@ -35,11 +36,48 @@ if TYPE_CHECKING:
     from repro_loader.wording import counted
 
 __all__ = [
-    "START_METHODS", "CannotRun", "Capture", "Construction", "Destination", "Options", "Part", "Passes", "Recording",
-    "Replay", "Snapshot", "StandIns", "Target", "Watcher", "body_of", "capture", "command_for", "counted", "examine",
-    "find_config", "finding_lines", "flags", "is_unchecked", "name_of", "obstacle", "origin", "outermost",
-    "page_of_parts", "plain", "read_config", "read_targets", "record_on_devices", "replay", "replay_line",
-    "run_on_ranks", "scenarios_of", "sharing_folders", "unmet_lines", "usable_cores", "wrapped",
+    "START_METHODS",
+    "CannotRun",
+    "Capture",
+    "Construction",
+    "Destination",
+    "Options",
+    "Part",
+    "Passes",
+    "Recording",
+    "Replay",
+    "Snapshot",
+    "StandIns",
+    "Target",
+    "Watcher",
+    "annotations_of",
+    "are_annotations_wanted",
+    "body_of",
+    "capture",
+    "command_for",
+    "counted",
+    "examine",
+    "find_config",
+    "finding_lines",
+    "flags",
+    "is_unchecked",
+    "name_of",
+    "obstacle",
+    "origin",
+    "outermost",
+    "page_of_parts",
+    "plain",
+    "read_config",
+    "read_targets",
+    "record_on_devices",
+    "replay",
+    "replay_line",
+    "run_on_ranks",
+    "scenarios_of",
+    "sharing_folders",
+    "unmet_lines",
+    "usable_cores",
+    "wrapped",
 ]  # fmt: skip
 
 _HOMES = {
@@ -52,6 +90,7 @@ _HOMES = {
     "launch.targets.job": "name_of",
     "search.replaying": "replay",
     "recording.callsite": "origin",
+    "report.annotations": "annotations_of are_annotations_wanted",
     "report.destination": "Destination",
     "report.page.rendering": "Part body_of page_of_parts",
     "report.finding": "finding_lines replay_line",

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 ASSERTIONS = "assert_deterministic assert_disjoint assert_exclusive assert_pinned assert_sharded"
 EXPORTS = {
     repro_loader: "CheckFailed Env Finding HarnessError NotChecked Report ReproLoaderError Scenario Trace UsageError "
-    f"{ASSERTIONS} attach check fuzz record section",
+    f"{ASSERTIONS} attach check diff fuzz record save_recording section show",
     reference: "DispatchPolicy DistributedSampler ElasticSampler FixedWorkerLoader LockedDataset "
     "MixedBatchDistributedSampler Mixture PackedList PackedTokens Prefetcher RunOnceLoader SeededDataset "
     "SeededStream ShardedStream SharedLock SlotGenerators broadcast round_robin seed_worker shard shard_chunks "
@@ -37,9 +37,9 @@ MEMBERS = {
     "persistent_workers prefetch_factor rank resume_at section seed shared skip start_method world_size",
 }
 OPTIONS = (
-    "allow budget coverage delays epochs ignore in-place invariant key max-batches mixture nodes profile ranks "
+    "allow baseline budget coverage delays epochs ignore in-place invariant key max-batches mixture nodes profile ranks "
     "replicas require resume-ranks resume-workers sections seed seeding setup source start strict timeout "
-    "virtual-ranks workers"
+    "update-baseline virtual-ranks workers"
 )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import secrets
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from rich.console import Console
 from rich.text import Text
 
 from repro_loader.launch.host.runner import Progress
+from repro_loader.report.annotations import annotations_of, are_annotations_wanted
 from repro_loader.report.lines import plain
 from repro_loader.report.model import Report
 from repro_loader.report.text import report_lines
@@ -72,16 +74,30 @@ def _printing_progress() -> Iterator[Progress]:
 
 def show_report(report: Report, *, verbose: bool = False) -> None:
     console = _console()
-    for line in map(Text, report_lines(report, console.width if console.is_terminal else None, verbose=verbose)):
-        for pattern, style in _STYLES.items():
-            line.highlight_regex(pattern, style)
-        console.print(line)
+    with _as_mere_text(console):
+        for line in map(Text, report_lines(report, console.width if console.is_terminal else None, verbose=verbose)):
+            for pattern, style in _STYLES.items():
+                line.highlight_regex(pattern, style)
+            console.print(line)
+    for annotation in annotations_of(report.findings) if are_annotations_wanted() else ():
+        console.print(Text(annotation))
+
+
+@contextmanager
+def _as_mere_text(console: Console) -> Iterator[None]:
+    """GitHub Actions would take a sample that begins with two colons for a command."""
+    if token := are_annotations_wanted() and secrets.token_hex(16):
+        console.print(Text(f"::stop-commands::{token}"))
+    yield
+    if token:
+        console.print(Text(f"::{token}::"))
 
 
 def show_text(make: Callable[[int | None], str]) -> None:
     """Print what `make` gives for the terminal's width, or for None in a pipe."""
     console = _console()
-    console.print(Text(make(console.width if console.is_terminal else None)))
+    with _as_mere_text(console):
+        console.print(Text(make(console.width if console.is_terminal else None)))
 
 
 class _Output(Console):

@@ -160,6 +160,10 @@ class Step(Event):
     backward: bool  # it computed gradients
 
 
+class OptimizerStep(Event):
+    pass
+
+
 class Seeds(Event):
     """How the generators of a script with no loader were seeded, by their names."""
 
@@ -338,6 +342,38 @@ class Batch(Event):
     text: Text | None = None  # its rows of tokens
     text_field: str = ""
     labels: list[str] = field(default_factory=list)  # the values of the field that `mixture` names
+
+
+class Value(NamedTuple):
+    """One field of one sample, for a person to look at."""
+
+    text: str
+    pieces: list[tuple[str, bool]] = []  # noqa: RUF012  # of a row of tokens, each with whether it is trained on
+    picture: bytes = b""  # a small PNG
+
+
+class Contents(Event):
+    """What a batch holds, row by row."""
+
+    epoch: int
+    number: int
+    rows: list[dict[str, Value]]
+
+
+class Files(Event):
+    """The files that were opened for each sample of the fetch with this digest."""
+
+    digest: str
+    by_sample: list[list[str]]
+
+
+class Requested(Event):
+    """The indices that a virtual rank's sampler gives for one step."""
+
+    epoch: int
+    number: int
+    indices: list[int]
+    has_draws: bool = False  # loading them drew random numbers
 
 
 class Source(Event):

@@ -61,7 +61,7 @@ def _to_builtin(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else operator.index(value)
 
 
-def _to_column(kind: type, stored: Any) -> Any:
+def to_column(kind: type, stored: Any) -> Any:
     dtype, contents = stored
     if np.dtype(dtype).kind not in "iu":
         raise ValueError(f"a column of {dtype}")
@@ -77,7 +77,7 @@ def _escaped(value: Any) -> Any:
     return list(map(_escaped, value)) if isinstance(value, (list, tuple)) else value
 
 
-def _packed(value: Any) -> bytes:
+def packed(value: Any) -> bytes:
     try:
         return msgspec.msgpack.encode(value, enc_hook=_to_builtin)
     except UnicodeEncodeError:
@@ -88,13 +88,13 @@ def _packed(value: Any) -> bytes:
 @functools.cache
 def _event_decoder() -> msgspec.msgpack.Decoder[Event]:
     any_event: Any = functools.reduce(operator.or_, Event.__subclasses__())
-    return msgspec.msgpack.Decoder(any_event, dec_hook=_to_column)
+    return msgspec.msgpack.Decoder(any_event, dec_hook=to_column)
 
 
 def encode_history(history: History) -> bytes:
-    events = [msgspec.Raw(_packed(event)) for event in history.events]
+    events = [msgspec.Raw(packed(event)) for event in history.events]
     scenario, output = _escaped(history.scenario.to_json()), _escaped(history.output)
-    return _packed(_Stored(VERSION, scenario, events, history.seconds, output, list(history.groups)))
+    return packed(_Stored(VERSION, scenario, events, history.seconds, output, list(history.groups)))
 
 
 def decode_history(encoded: bytes) -> History:
@@ -113,7 +113,7 @@ def event_file(folder: Path, pid: int) -> Path:
 
 
 def encode(event: Event) -> bytes:
-    body = _packed(event)
+    body = packed(event)
     return len(body).to_bytes(_LENGTH_BYTES, "little") + body
 
 

@@ -14,6 +14,7 @@ from repro_loader.history.events import (
     MODEL_INPUTS,
     Batch,
     Built,
+    Contents,
     DataParallel,
     EpochEnd,
     EpochStart,
@@ -127,7 +128,7 @@ def _by_pass(events: list[Event]) -> dict[int, list[Event]]:
 def _numbered(events: list[Event], epoch: int) -> list[Event]:
     for event in events:
         event.pass_id = 0
-        if isinstance(event, (EpochStart, EpochEnd, Batch, Listed)):
+        if isinstance(event, (EpochStart, EpochEnd, Batch, Listed, Contents)):
             event.epoch = epoch
     return events
 

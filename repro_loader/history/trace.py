@@ -26,6 +26,7 @@ from repro_loader.history.events import (
     LockWait,
     ModelParallel,
     NoSuchDevice,
+    OptimizerStep,
     Placed,
     ProbeFailed,
     Sample,
@@ -57,6 +58,7 @@ _OF_THE_RUN = (
     WriteRefused,
     DataParallel,
     ModelParallel,
+    OptimizerStep,
 )
 
 

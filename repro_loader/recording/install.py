@@ -35,6 +35,7 @@ from repro_loader.recording.files.checkpoints import CheckpointProbe
 from repro_loader.recording.files.side_effects import watching_side_effects
 from repro_loader.recording.files.writes import watching_writes
 from repro_loader.recording.loading.cells import CellProbe
+from repro_loader.recording.loading.contents import ContentsProbe
 from repro_loader.recording.loading.fetches import watching_fetches
 from repro_loader.recording.loading.loaders import watching_loaders
 from repro_loader.recording.loading.pickling import PickleProbe
@@ -73,6 +74,7 @@ _PROBES = (
     PrefillProbe,
     ReadProbe,
     CheckpointProbe,
+    ContentsProbe,
     LessonProbe,
 )
 

@@ -21,10 +21,10 @@ class Destination:
         if not os.access(nearest, os.W_OK):
             raise self._refusal(f"{nearest} is not writable")
 
-    def write(self, text: str) -> None:
+    def write(self, contents: str | bytes) -> None:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.write_text(text, encoding="utf-8")
+            self.path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
         except OSError as error:
             raise self._refusal(error.strerror or str(error)) from None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,10 @@ from repro_loader.report.lines import plain, wrapped
 from repro_loader.settings.scenario import Scenario
 
 _LABEL_WIDTH = 13
+
+
+def file_and_line(site: str) -> tuple[str, int] | None:
+    return (match[1], int(match[2])) if (match := re.fullmatch(r"(.+):(\d+)(?: \(.*\))?", site)) else None
 
 
 @dataclass(frozen=True)

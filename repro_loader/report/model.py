@@ -15,6 +15,12 @@ from repro_loader.report.results import Results
 FORMAT = 1
 
 
+def framed(page: str) -> str:
+    """A notebook shows this. The frame keeps the page's styles from the notebook's."""
+    size = "width: 100%; height: 40em; border: 0; resize: vertical"
+    return f'<iframe title="repro-loader report" style="{size}" srcdoc="{html.escape(page)}"></iframe>'
+
+
 @dataclass(repr=False)
 class Report(Results):
     def raise_for_errors(self) -> None:
@@ -29,9 +35,7 @@ class Report(Results):
         return "\n".join(text.report_lines(self))
 
     def _repr_html_(self) -> str:
-        """A notebook shows this. The frame keeps the page's styles from the notebook's."""
-        size = "width: 100%; height: 40em; border: 0; resize: vertical"
-        return f'<iframe title="repro-loader report" style="{size}" srcdoc="{html.escape(self.to_html())}"></iframe>'
+        return framed(self.to_html())
 
     def to_json(self) -> dict[str, Any]:
         """Return what `--json` writes."""

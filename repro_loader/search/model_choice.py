@@ -40,17 +40,20 @@ def remarks(first: ScriptTrace) -> Statements:
     for model in first.run.of(BuiltModel)[:1]:
         kind = "hollow: it had shapes and no weights" if first.run.scenario.hollow else "real"
         yield Note(f"The model, of {model.parameters:,} parameters, was {kind}.")
-        if model.has_skipped_draws and any(map(_draws_from_torch, first.training.values())):
+        if any(has_moved_the_seed(model, trace) for trace in first.training.values()):
             yield Note(
                 "A real model would have moved torch's global generator, which the data draws from. "
                 "So the batches here are those of another seed than yours, alike in every run."
             )
 
 
-def _draws_from_torch(trace: Trace) -> bool:
-    """A DataLoader draws one seed for its workers with each pass, which matters only if they draw in turn."""
+def has_moved_the_seed(model: BuiltModel, trace: Trace) -> bool:
+    """Tell whether the data draws from a generator that a real model would have left in another state.
+
+    A DataLoader draws one seed for its workers with each pass, which matters only if they draw in turn.
+    """
     has_own_order = not trace.of(Loader) or any(each.role == "sampler" for each in trace.of(Definition))
     events: list[Fetch | RankDraws] = [*trace.of(Fetch), *(trace.of(RankDraws) if has_own_order else ())]
     draws = [draw for event in events for draw in event.draws]
     shuffles = any(loader.shuffles_globally for loader in trace.of(Loader))
-    return shuffles or any(draw.generator.startswith("global torch") for draw in draws)
+    return model.has_skipped_draws and (shuffles or any(draw.generator.startswith("global torch") for draw in draws))

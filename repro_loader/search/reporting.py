@@ -16,10 +16,12 @@ from repro_loader.report import text
 from repro_loader.report.finding import Finding
 from repro_loader.report.model import Report
 from repro_loader.report.results import CheckResult
-from repro_loader.search.verdict import Graded, decide
+from repro_loader.search.baselines import Baseline, Known
+from repro_loader.search.verdict import Graded, Verdict, decide
 from repro_loader.settings.options import Options
 from repro_loader.settings.perturbations import Delays
 from repro_loader.settings.scenario import Scenario
+from repro_loader.settings.script import Script
 from repro_loader.settings.token import Replay, command_for
 
 OUTPUT_NOTE = "The target's output ends with:"
@@ -37,9 +39,11 @@ def make_report(
 ) -> Report:
     """`names` are the checks that were asked for, and `began` is the time on the monotonic clock when work began."""
     verdict = decide(statements, options, names)
+    if options.baseline:
+        verdict = _apart_from_the_known(verdict, statements, options, names, targets)
     for graded in (*verdict.findings, *verdict.allowed):
         for trace in graded.shown_by:
-            trace.findings[graded.fact.name] = "allowed" if graded.fact.name in options.allow else graded.severity
+            trace.findings[graded.fact.name] = "allowed" if graded in verdict.allowed else graded.severity
     unrun = [CheckResult(name, "not-checked", "it is not run here") for name in verdict.unmet if name not in names]
     report = Report(
         target=" and ".join(targets),
@@ -58,6 +62,33 @@ def make_report(
     if text.is_unchecked(report) and lines:
         report.notes.append(f"{OUTPUT_NOTE} {' | '.join(lines[-_OUTPUT_LINES:])}")
     return report
+
+
+def _apart_from_the_known(
+    verdict: Verdict, statements: list[Statement], options: Options, names: Sequence[str], targets: list[str]
+) -> Verdict:
+    """A finding stands for several faults, so each is looked up by itself: a known one must not hide a new one."""
+    assert options.baseline
+    baseline = Baseline(options.baseline)
+    target = " and ".join(script.path if (script := Script.parse(each)) else each for each in targets)
+
+    def entry(fact: Violated) -> Known:
+        return baseline.entry(target, fact.name, fact.site or next(iter(_suspects(fact)), ""))
+
+    if options.update_baseline:
+        facts = [each for each in statements if isinstance(each, Violated) and verdict.has_failed(each.name)]
+        settled = [name for name, check in verdict.checks.items() if check.status != "not-checked"]
+        baseline.update(set(map(entry, facts)), target, settled)
+    known = baseline.read()
+    fresh = decide([s for s in statements if not (isinstance(s, Violated) and entry(s) in known)], options, names)
+    accepted = [each for each in verdict.findings if entry(each.fact) in known]
+    checks = {
+        name: CheckResult(name, "failed", "in the baseline")
+        if verdict.has_failed(name) and not fresh.has_failed(name)
+        else check
+        for name, check in fresh.checks.items()
+    }
+    return Verdict(fresh.findings, [*verdict.allowed, *accepted], checks, verdict.notes, verdict.unmet)
 
 
 def obstacle_in(evidence: Evidence) -> str:
@@ -83,6 +114,7 @@ def _finding(graded: Graded, targets: list[str], options: Options) -> Finding:
     given = {
         name: {"callable": name_of(value)} if _is_an_object(name, value) else value
         for name, value in options.given().items()
+        if name not in ("baseline", "update_baseline")
     }
     scenarios = tuple(dict.fromkeys([*(trace.scenario for trace in fact.runs), *_forcing_the_race(graded)]))
     token = Replay(fact.name, tuple(targets), given, scenarios).encode()

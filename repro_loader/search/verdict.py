@@ -34,6 +34,9 @@ class Verdict:
     notes: list[str]
     unmet: list[str]  # the checks that were required and have not passed
 
+    def has_failed(self, name: str) -> bool:
+        return name in self.checks and self.checks[name].status == "failed"
+
 
 def decide(statements: Iterable[Statement], options: Options, names: Iterable[str]) -> Verdict:
     """`names` are the checks that were asked for."""

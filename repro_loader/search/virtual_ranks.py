@@ -11,6 +11,7 @@ from repro_loader.history.storage import History
 from repro_loader.history.trace import Trace
 from repro_loader.launch.host.runner import Runner
 from repro_loader.settings.options import Options
+from repro_loader.settings.perturbations import Inspect
 from repro_loader.settings.scenario import Scenario
 
 NAMES = ("crash", "hang", "shard-overlap", "missing-samples", "uneven-ranks", "wrong-length")
@@ -33,7 +34,7 @@ class VirtualRuns:
 
     def run(self, scenarios: Iterable[Scenario]) -> list[Trace]:
         scenarios = [
-            scenario for scenario in scenarios if scenario.virtual and scenario.is_plain and not scenario.simulate
+            each for each in scenarios if each.virtual and each.without(Inspect).is_plain and not each.simulate
         ]
         if todo := [scenario for scenario in dict.fromkeys(scenarios) if scenario not in self._traces]:
             self._traces.update(zip(todo, self._run(todo), strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,6 +71,8 @@ def _options(table: dict[str, Any], other_key: str, folder: Path) -> dict[str, A
     Options.parse(options)
     for name in options.keys() & NAMED_BY_FILE:
         options[name] = _anchored(text(options[name]), folder)
+    if "baseline" in options:
+        options["baseline"] = str(folder / os.path.expanduser(options["baseline"]))
     return {key.replace("-", "_"): value for key, value in options.items()}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,6 +39,10 @@ def _source(value: Any) -> Any:
     if not isinstance(value, str) and not any(hasattr(value, name) for name in ("__call__", "__iter__", "__getitem__")):
         raise ValueError(f"expected a dataset, a sequence, a function that gives one, or FILE.py:NAME, got {value!r}")
     return text(value) if isinstance(value, str) else value
+
+
+def _path(value: Any) -> str:
+    return text(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
 def _option(default: Any, parse: Parser, metavar: str, summary: str, *, repeats: bool = False) -> Any:
@@ -124,6 +129,8 @@ class Options:
     model: str = _option(
         "auto", one_of(("auto", "real", "hollow")), "KIND", "real, hollow (with no weights), or auto: hollow if large"
     )
+    baseline: str | None = _option(None, _path, "FILE", "accept the findings that this file lists")
+    update_baseline: bool = _option(False, flag, "", "write the findings of this run to the baseline")
     in_place: bool = _option(False, flag, "", "let the runs write to the real files")
 
     @classmethod
@@ -146,6 +153,8 @@ class Options:
                 raise UsageError(f"ranks: {ranks} is not a multiple of nodes={options.nodes}")
         if (options.nodes or 1) > max(options.virtual_ranks or options.ranks or [MAX_RANKS]):
             raise UsageError(f"nodes: {options.nodes} nodes need at least as many ranks")
+        if options.update_baseline and not options.baseline:
+            raise UsageError("update_baseline: name the file with baseline")
         Scenario(max(options.ranks or [1]), max(options.workers or [0])).validate()
         return options
 

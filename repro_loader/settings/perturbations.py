@@ -227,6 +227,18 @@ class ReadSource(Experiment):
     key = "read_source"
 
 
+@dataclass(frozen=True)
+class Inspect(Experiment):
+    """Record what these batches hold. Virtual ranks go straight to the first, counting on through all epochs."""
+
+    key = "inspect"
+    batches: tuple[Position, ...]
+
+    @classmethod
+    def from_json(cls, value: Any) -> Inspect:
+        return cls(tuple(Position(*each) for each in value))
+
+
 KINDS: tuple[type[Perturbation], ...] = (
     *(kind for kind in Perturbation.__subclasses__() if kind is not Experiment),
     *Experiment.__subclasses__(),

@@ -30,6 +30,7 @@ class Snapshot:
     versions: dict[str, str]  # never compared: they only help to explain a difference
     rows: list[Row]
     format: int = DIGEST_VERSION
+    samples: str = ""  # a recording of the first batches, in base64, which tells what kind of change there is
 
     @classmethod
     def read(cls, path: Path) -> Snapshot:
@@ -40,7 +41,8 @@ class Snapshot:
                     Row(int(row["epoch"]), int(row["rank"]), int(row["first"]), int(row["last"]), dict(row["fields"]))
                     for row in stored["batches"]
                 ]
-                return cls(dict(stored["settings"]), dict(stored["versions"]), rows, int(stored["format"]))
+                about = dict(stored["settings"]), dict(stored["versions"])
+                return cls(*about, rows, int(stored["format"]), str(stored.get("samples", "")))
         except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise UsageError(f"the snapshot {path} cannot be read ({type(error).__name__}: {error})") from None
         raise UsageError(
@@ -50,6 +52,7 @@ class Snapshot:
     def write(self, path: Path) -> None:
         """Replace the file in one step. Each row is one line, so that a diff shows which batches changed."""
         head = {"format": self.format, "settings": self.settings, "versions": self.versions}
+        head |= {"samples": self.samples} if self.samples else {}
         lines = [f'  "{name}": {json.dumps(value, sort_keys=True)},' for name, value in head.items()]
         rows = ",\n".join(f"    {json.dumps(row._asdict())}" for row in self.rows)
         draft = path.with_name(f".{path.name}.{os.getpid()}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import platform
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,13 @@ from repro_loader.history.events import Imports
 from repro_loader.history.passes import Pass
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.digest import combine
+from repro_loader.questions import recordings
+from repro_loader.questions.answers import labelled
+from repro_loader.questions.comparing import changes_in
+from repro_loader.questions.feeds import feed_of
+from repro_loader.questions.subjects import Subject, as_target
+from repro_loader.settings.options import Options
+from repro_loader.settings.script import Script
 from repro_loader.testing._snapshot_file import Row, Snapshot
 
 if sys.version_info >= (3, 11):
@@ -32,7 +40,7 @@ class Recording:
 
     def __init__(self, target: Any, **options: Any) -> None:
         self._target, self._options = target, {"epochs": 2, **options}
-        self._trace = api.record(target, **self._options)
+        self._trace = self._run()
         self._settings = {name: getattr(self._trace.scenario, name) for name in _SETTINGS}
         self._settings["max_batches"] = self._trace.scenario.extent.max_batches
         self._rows = _rows(self._trace)
@@ -41,9 +49,29 @@ class Recording:
         """Return what to store, after a second run has shown that it repeats."""
         if not self._rows:
             raise UsageError("the target yields no batches, so a snapshot of it would test nothing")
-        if change := self._first_change(_rows(api.record(self._target, **self._options))):
+        if change := self._first_change(_rows(self._run())):
             raise AssertionError(f"two runs with one seed differ, so no snapshot was stored: {change}")
-        return Snapshot(self._settings, _versions(["python", "torch", "numpy", *self._libraries()]), self._rows)
+        versions = _versions(["python", "torch", "numpy", *self._libraries()])
+        return Snapshot(self._settings, versions, self._rows, samples=base64.b64encode(self._start().encode()).decode())
+
+    def _run(self) -> Trace:
+        if not isinstance(target := as_target(self._target), Script):
+            return api.record(target, **self._options)
+        options = Options.parse({name: value for name, value in self._options.items() if name != "scenario"})
+        with Subject(target, options, prefers_hollow=True) as subject:
+            counts = {"ranks": min(subject.ranks), "workers": min(options.workers or [0])}
+            return next(iter(subject.run(subject.base.but(**counts, extra_passes=0)).values()))
+
+    def _start(self) -> recordings.Recording:
+        feed = feed_of("", self._trace)
+        feed.epochs = [[part.first(_SINGLE_BATCHES) for part in parts] for parts in feed.epochs]
+        return recordings.Recording("", {}, [feed])
+
+    def _in_the_words_of_diff(self, stored: Snapshot) -> Iterator[str]:
+        if stored.samples:
+            before = recordings.Recording.decode(base64.b64decode(stored.samples + "=="), "in the snapshot")
+            for change in changes_in(before, self._start()):
+                yield from (str(change), *labelled(change.details()))
 
     def differences(self, stored: Snapshot) -> list[str]:
         """Return nothing if the output is as stored, and otherwise the first change and what may explain it."""
@@ -53,7 +81,8 @@ class Recording:
         if not (change := self._first_change(stored.rows)):
             return []
         causes = [*_changes(stored.settings, self._settings), *_changes(stored.versions, _versions(stored.versions))]
-        return [change, *(causes or ["no setting or library version has changed since it was stored"])]
+        causes = causes or ["no setting or library version has changed since it was stored"]
+        return [change, *self._in_the_words_of_diff(stored), *causes]
 
     def _libraries(self) -> list[str]:
         """Return the distributions that a rank imports for this target."""

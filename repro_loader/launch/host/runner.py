@@ -67,11 +67,17 @@ class Runner:
     """A context manager. Nothing that it started outlives it, apart from idle warm servers."""
 
     def __init__(
-        self, target: Any, options: Options, progress: Progress | None = None, virtual: list[Scenario] | None = None
+        self,
+        target: Any,
+        options: Options,
+        progress: Progress | None = None,
+        virtual: list[Scenario] | None = None,
+        files: dict[str, bytes | None] | None = None,
     ) -> None:
-        """With `virtual`, each run's one rank goes through those scenarios on virtual ranks."""
+        """With `virtual`, each run's one rank goes through those scenarios on virtual ranks. `files` are a job's."""
         self._options, self._progress, self._done = options, progress, 0
         self.target, self._job = target, Job.pack(target, options, virtual)
+        self._job.files = files or {}
         self._servers: dict[int, client.Server] = {}
         self._libraries: list[Library] = []
         self._unsafe_libraries: frozenset[str] = frozenset()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import importlib
 import multiprocessing
 import os
 import sys
@@ -84,6 +85,7 @@ def _lead(job: Job, request: Start, folder: Path) -> bool:
     )
     install.offer_stacks("the leader")
     try:
+        _lay_out_files(job, request.sandbox)
         with asking_nvml():
             shared = _set_up(job)
     except BaseException as error:
@@ -93,6 +95,21 @@ def _lead(job: Job, request: Start, folder: Path) -> bool:
         emit(Finished())
     install.run_exit_handlers()
     return finished
+
+
+def _lay_out_files(job: Job, sandbox: Sandbox | None) -> None:
+    if job.files and (not sandbox or not sandbox.way.has_a_view or any(map(sandbox.is_real, job.files))):
+        raise UsageError(
+            "another revision needs a private view of the files; record it, and compare with the recording"
+        )
+    for name, contents in sorted(job.files.items(), key=lambda item: item[1] is not None):
+        if (path := Path(name)).is_symlink() or contents is None:
+            path.unlink(missing_ok=True)
+        if contents is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(contents)
+            os.utime(path, (1, 1))  # Python would take bytecode of the same second and size for this file's.
+    importlib.invalidate_caches()
 
 
 def _set_up(job: Job) -> Any:

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 from torch.distributed.algorithms.join import Join
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from repro_loader.history.events import (
     EVALUATED_INPUTS,
     MODEL_INPUTS,
+    OptimizerStep,
     PassOf,
     Seeds,
     Step,
@@ -84,6 +86,7 @@ class Training:
         self._watcher.before_batch, self._watcher.after_batch = self._before_batch, self._after_batch
         torch_private.hook_training(patches, self._call_module, self._note_backward)
         self._parallelism.switch_on(patches)
+        patches.enter_context(register_optimizer_step_post_hook(lambda *arguments: emit(OptimizerStep())))
         patches.wrap(Join, "__enter__", _tolerate_uneven_ranks)
 
     def end(self) -> None:

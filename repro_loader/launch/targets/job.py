@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,8 @@ class Job:
     timeout: float
     script: str  # its path, if the target is one
     mixture: Mixture | None
+    # What each run finds at these paths in place of what is there; None where it finds nothing.
+    files: dict[str, bytes | None] = field(default_factory=dict)
 
     @classmethod
     def pack(cls, target: Any, options: Options, virtual: list[Scenario] | None = None) -> Job:
@@ -84,7 +86,7 @@ class Job:
     @property
     def own_folders(self) -> tuple[str, ...]:
         """Where the user's project lies: the working directory, and beside each file that the job names."""
-        files = [self.script, *(file for file, _ in self.module_files.values())]
+        files = [self.script, *self.files, *(file for file, _ in self.module_files.values())]
         folders = [self.directory, *(os.path.dirname(os.path.abspath(file)) for file in files if file)]
         return tuple(os.path.join(folder, "") for folder in folders)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import functools
 import secrets
 from collections.abc import Sequence
@@ -53,6 +54,13 @@ def page_of_parts(totals: str, parts: Sequence[Part]) -> str:
     """The worst part must come first."""
     state = parts[0].state if parts else "not checked"
     return _render("page.html", title="pytest run", state=state, totals=totals, parts=parts)
+
+
+def page_of_answer(answer: Any) -> str:
+    """The answer is that of `show` or of `diff`."""
+    body = _render("answer.html", answer=answer)
+    state = "passed" if answer.ok else "error"
+    return _render("page.html", title=answer.target, state=state, totals=answer.headline, body=body)
 
 
 def _body(report: Results, prefix: str, level: int) -> str:
@@ -111,5 +119,6 @@ def _environment() -> jinja2.Environment:
         devices.are_simulated,
     )
     environment.globals.update({helper.__name__: helper for helper in helpers}, catalog=FINDINGS)
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     environment.filters["percent"] = lambda value: f"{round(value, 2):g}%"
     return environment

@@ -1,0 +1,129 @@
+"""Tell whether training receives what it did at another revision, or in a recording."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from repro_loader.errors import UsageError
+from repro_loader.launch.host.runner import Progress
+from repro_loader.questions import recordings
+from repro_loader.questions.answers import Answer, labelled
+from repro_loader.questions.changes import Change, changes_between
+from repro_loader.questions.recordings import Recording
+from repro_loader.questions.revisions import files_at
+from repro_loader.questions.subjects import CannotTell, Subject, as_target, title_of
+from repro_loader.settings.options import Options
+from repro_loader.wording import counted, listed
+
+
+@dataclass(repr=False)
+class Difference(Answer):
+    base: str
+    changes: list[Change]
+    examined: str
+
+    @property
+    def ok(self) -> bool:
+        return not self.changes
+
+    @property
+    def headline(self) -> str:
+        return f"training receives {'the same as' if self.ok else 'other data than'} at {self.base}, {self.examined}"
+
+    def body(self) -> Iterator[str]:
+        for change in self.changes:
+            yield from (str(change), *labelled(change.details()), "")
+
+    def facts(self) -> dict[str, Any]:
+        return {"base": self.base, "examined": self.examined, "changes": list(map(dataclasses.asdict, self.changes))}
+
+
+@dataclass(repr=False)
+class Recorded(Answer):
+    output: str
+    recording: Recording
+    ok = True
+
+    @property
+    def headline(self) -> str:
+        return f"stored in {self.output} what training receives {_examined(self.recording)}"
+
+    def body(self) -> Iterator[str]:
+        return iter(())
+
+    def facts(self) -> dict[str, Any]:
+        return {"output": self.output, "examined": _examined(self.recording)}
+
+
+def changes_in(before: Recording, after: Recording) -> list[Change]:
+    """Each kind of change is told once for a stream, with the fewest ranks that show it."""
+    old, new = ({(each.stream, each.ranks, each.workers): each for each in side.feeds} for side in (before, after))
+    found: dict[Any, Change] = {}
+    for key in dict.fromkeys([*old, *new]):
+        if key in old and key in new:
+            changes = list(changes_between(old[key], new[key]))
+        else:
+            parts = (old.get(key) or new[key]).epochs[0]
+            count, step = sum(int(part.sizes.sum()) for part in parts), int(parts[0].steps[:1].sum())
+            changes = [Change("lost" if key in old else "new", None, count, step, "", "", 0, *key[1:], key[0])]
+        for change in changes:
+            found.setdefault((change.stream, change.kind, change.field), change)
+    return list(found.values())
+
+
+def _examined(recording: Recording) -> str:
+    parts = [part for feed in recording.feeds for epoch in feed.epochs for part in epoch]
+    epochs = counted(max(len(feed.epochs) for feed in recording.feeds), "epoch")
+    read = max((len(part.steps) for part in parts if not part.whole), default=0)
+    extent = f"in the first {counted(read, 'batch')} of {epochs}" if read else f"in {epochs}"
+    return f"{extent} on {listed(counted(ranks, 'rank') for ranks in dict(recording.shapes))}"
+
+
+def _with_its_settings(options: Options, recording: Recording) -> Options:
+    stored = Options.parse(recording.settings)
+    for name, value in recordings.settings_in(options).items():
+        if value != getattr(stored, name):
+            raise UsageError(f"{name}: the recording was made with {getattr(stored, name)!r}, and not with {value!r}")
+    return dataclasses.replace(options, **recordings.settings_in(stored))
+
+
+def record(
+    target: Any, options: Options, progress: Progress | None = None, files: dict[str, bytes | None] | None = None
+) -> Recording:
+    # A hollow model moves no generator, so that a change to the model alone is no change.
+    with Subject(target, options, progress, files, prefers_hollow=True) as subject:
+        recording = recordings.record(subject)
+        recordings.confirm(subject, recording)
+    return recording
+
+
+def diff(target: Any, base: str | os.PathLike[str], options: Options, progress: Progress | None = None) -> Difference:
+    target, files, before = as_target(target), None, None
+    if os.path.isfile(base):
+        options = _with_its_settings(options, before := Recording.read(base))
+    elif not isinstance(target, str) and title_of(target).startswith("<"):
+        raise UsageError("base: a revision needs a target that has a name, such as 'data.py:build'")
+    else:
+        files = files_at(os.fspath(base))
+        target = title_of(target) if callable(target) else target
+    if before is None:
+        with _naming(base):
+            before = record(target, options, progress, files)
+    with Subject(target, options, progress, prefers_hollow=True) as subject:
+        after = recordings.record(subject, like=before)
+        if changes := changes_in(before, after):
+            recordings.confirm(subject, after)
+    return Difference(title_of(target), [], os.fspath(base), changes, _examined(after))
+
+
+@contextmanager
+def _naming(base: object) -> Iterator[None]:
+    try:
+        yield
+    except CannotTell as error:
+        raise CannotTell(f"at {base}, {error}") from None
