@@ -22,7 +22,7 @@ slow = pytest.mark.slow
 
 
 def build(env, size=48, seed=0, scale=1, skip=0, batch=4, collate=None, noise=0):
-    rows = [{"x": torch.tensor([scale * n + noise * torch.seed() % 997]), "y": n % 3} for n in range(skip, size)]
+    rows = [{"x": torch.tensor([scale * n + (noise and torch.seed() % 997)]), "y": n % 3} for n in range(skip, size)]
     sampler = DistributedSampler(rows, env.world_size, env.rank, seed=seed)
     return DataLoader(rows, batch, sampler=sampler, num_workers=env.num_workers, collate_fn=collate)
 
@@ -166,7 +166,7 @@ SCRIPT = """
 
 
 @pytest.fixture
-def repository():
+def repository(project):
     Path("train.py").write_text(textwrap.dedent(SCRIPT))
     Path("sizes.py").write_text("SIZE = 24\n")
     for command in ("init -q", "add .", "-c user.name=t -c user.email=t@example.com commit -qm first"):
