@@ -42,3 +42,17 @@ def test_workers_give_the_result_of_a_serial_run(pytester, suite, run):
 def test_workers_take_turns_when_they_outnumber_the_cores(suite, run):
     suite("throttled")
     run("-n", "2", "--dist=each").assert_outcomes(passed=2)
+
+
+@pytest.mark.slow
+def test_workers_share_a_baseline_and_only_new_findings_are_annotated(pytester, monkeypatch, suite, run):
+    suite("existing")
+    flags = ["-n2", "--repro-loader", "--repro-loader-profile=quick", "--repro-loader-baseline=known.json"]
+    flags += ["--repro-loader-delays=off", "--repro-loader-ranks=1"]
+    assert run(*flags, "--repro-loader-update-baseline").status == 0
+    assert '"shard-overlap"' in (pytester.path / "known.json").read_text()
+    suite("spread")
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    later = run(*flags)
+    assert later.failed == {f"test_same_loader[{copy}]" for copy in range(4)}
+    assert set(re.findall(r"(?m)^::error file=\S*?(\w+\.py),", later.text)) == {"test_spread.py"}
