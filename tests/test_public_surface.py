@@ -37,8 +37,8 @@ MEMBERS = {
     "persistent_workers prefetch_factor rank resume_at section seed shared skip start_method world_size",
 }
 OPTIONS = (
-    "allow baseline budget coverage delays epochs ignore in-place invariant key max-batches mixture nodes profile ranks "
-    "replicas require resume-ranks resume-workers sections seed seeding setup source start strict timeout "
+    "allow baseline budget coverage delays epochs ignore in-place invariant key max-batches mixture nodes profile "
+    "ranks replicas require resume-ranks resume-workers sections seed seeding setup source start strict timeout "
     "update-baseline virtual-ranks workers"
 )
 
@@ -64,7 +64,7 @@ def test_members(kind):
 
 def test_options():
     assert sorted(flags()) == OPTIONS.split()
-    assert sorted(flags(for_scripts=True).keys() - flags().keys()) == ["loader", "restart-args"]
+    assert sorted(flags(for_scripts=True).keys() - flags().keys()) == ["loader", "model", "restart-args"]
     assert undocumented(flags(for_scripts=True)) == []
 
 

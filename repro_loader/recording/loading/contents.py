@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-import sys
 import zlib
 from collections import Counter
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ from repro_loader.history.events import Contents, Files, Value
 from repro_loader.history.values.digest import dense_parts, describe, preview
 from repro_loader.history.values.fields import SCALARS, array_library, children, fields_of, joined
 from repro_loader.history.values.rows import Column
+from repro_loader.recording.auditing import listening
 from repro_loader.recording.callsite import callers, is_users
 from repro_loader.recording.context import emit, here
 from repro_loader.recording.files.changes import file_read_by
@@ -43,7 +43,7 @@ def _array(value: Any) -> Column | None:
 
 
 def _png(array: Column) -> bytes:
-    """Return nothing unless the array has the shape of a picture. Its range is stretched, since it may be normalised."""
+    """Return nothing unless the array is shaped like a picture. Its range is stretched, as it may be normalised."""
     array = np.moveaxis(array, 0, -1) if array.ndim == 3 and len(array) in (1, 3, 4) else array
     array = array[..., None] if array.ndim == 2 else array
     if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or min(array.shape[:2]) < _SHORTEST_SIDE:
@@ -150,10 +150,10 @@ class ContentsProbe(Probe):
         self._is_loading = False
 
     def switch_on(self, lasting: ExitStack) -> None:
-        sys.addaudithook(self._audit)  # It cannot be removed, and does nothing between samples.
+        lasting.enter_context(listening(["open"], self._audit))
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if self._is_loading and event == "open" and (path := file_read_by(event, args)):
+        if self._is_loading and (path := file_read_by(event, args)):
             self._files[-1].append(path)
 
     def pass_begins(self, loader: Any, sent: Any) -> None:
