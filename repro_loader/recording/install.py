@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 from repro_loader.history.events import ProbeFailed
 from repro_loader.patching import Patches
 from repro_loader.recording import hooks, self_test
+from repro_loader.recording.contents import ContentsProbe
 from repro_loader.recording.context import (
     Context,
     current_pass,
@@ -35,7 +36,6 @@ from repro_loader.recording.files.checkpoints import CheckpointProbe
 from repro_loader.recording.files.side_effects import watching_side_effects
 from repro_loader.recording.files.writes import watching_writes
 from repro_loader.recording.loading.cells import CellProbe
-from repro_loader.recording.loading.contents import ContentsProbe
 from repro_loader.recording.loading.fetches import watching_fetches
 from repro_loader.recording.loading.loaders import watching_loaders
 from repro_loader.recording.loading.pickling import PickleProbe

@@ -159,3 +159,11 @@ def test_weights_in_safetensors_are_not_read_and_data_is(tmp_path):
 )
 def test_groups_follow_from_how_the_model_is_spread(events, groups):
     assert groups_in(events, 4) == groups
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_a_recurrent_layer_turns_its_result_in_place(kind):
+    embed, layer = nn.Embedding(9, 4), kind(4, 6, batch_first=True)
+    result = layer(embed(torch.ones(3, 5, dtype=torch.long)))[0]
+    nn.Linear(6, 2)(result).sum().backward()
+    assert (result.shape, embed.weight.grad.shape) == ((3, 5, 6), (9, 4))

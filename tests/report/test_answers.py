@@ -6,7 +6,7 @@ from repro_loader.history.events import Value
 from repro_loader.questions.changes import Change
 from repro_loader.questions.comparing import Difference
 from repro_loader.questions.showing import Sample, Shown
-from repro_loader.recording.loading.contents import rows_of
+from repro_loader.recording.contents import rows_of
 
 MARKUP = "<script>document.title = 1</script><b>&amp;"
 

@@ -21,9 +21,9 @@ from repro_loader.launch.driving.failures import failure_of
 from repro_loader.launch.driving.listing import Unlistable, list_epoch
 from repro_loader.launch.targets.pipeline import Pipeline
 from repro_loader.patching import Patches
+from repro_loader.recording.contents import note_contents
 from repro_loader.recording.context import emit, here
 from repro_loader.recording.indices import Resolver
-from repro_loader.recording.loading.contents import note_contents
 from repro_loader.recording.loading.loaders import declared_length, describe_loader
 from repro_loader.recording.randomness.generators import watch
 from repro_loader.settings.env import Skip
