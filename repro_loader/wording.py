@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 
 def counted(number: int, noun: str) -> str:
-    plural = noun + ("es" if noun.endswith(("ch", "ss")) else "s")
+    plural = noun + ("es" if noun.endswith(("tch", "ss")) else "s")
     return f"{number} {noun if number == 1 else plural}"
 
 

@@ -18,7 +18,7 @@ from repro_loader.questions.recordings import Recording
 from repro_loader.questions.revisions import files_at
 from repro_loader.questions.subjects import CannotTell, Subject, as_target, title_of
 from repro_loader.settings.options import Options
-from repro_loader.wording import counted, listed
+from repro_loader.wording import counted
 
 
 @dataclass(repr=False)
@@ -81,7 +81,7 @@ def _examined(recording: Recording) -> str:
     epochs = counted(max(len(feed.epochs) for feed in recording.feeds), "epoch")
     read = max((len(part.steps) for part in parts if not part.whole), default=0)
     extent = f"in the first {counted(read, 'batch')} of {epochs}" if read else f"in {epochs}"
-    return f"{extent} on {listed(counted(ranks, 'rank') for ranks in dict(recording.shapes))}"
+    return f"{extent} on {' and '.join(counted(ranks, 'rank') for ranks in dict(recording.shapes))}"
 
 
 def _with_its_settings(options: Options, recording: Recording) -> Options:

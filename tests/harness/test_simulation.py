@@ -43,6 +43,13 @@ def test_every_way_to_name_a_device(make):
         assert make().tolist() == [1, 1]
 
 
+def test_a_product_may_be_wider_than_its_factors():
+    with SimulatedDevices():
+        halves = torch.ones(2, 2, dtype=torch.bfloat16, device="cuda")
+        product = torch.mm(halves, halves, out_dtype=torch.float32)
+        assert (product.dtype, product.is_cuda, product[0].tolist()) == (torch.float32, True, [2, 2])
+
+
 def test_queries_have_answers():
     with SimulatedDevices():
         free, total = torch.cuda.mem_get_info()

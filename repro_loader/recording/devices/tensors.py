@@ -22,6 +22,7 @@ _MAY_DRAW = re.compile(
     "orthogonal|attention|rnn|lstm|gru"
 )
 _ATTEND = torch.nn.functional.scaled_dot_product_attention
+_PRODUCTS = (torch.mm, torch.addmm, torch.bmm, torch.baddbmm)
 _HALVES = (torch.float16, torch.bfloat16)
 _ANSWERS: dict[Any, Any] = {
     torch.Tensor.device.__get__: functools.partial(torch.device, "cuda"),
@@ -68,9 +69,16 @@ def perform(generator: torch.Generator, call: Call) -> Any:
         return _moved(call.run(), device_of([each for each in call.args if isinstance(each, torch.Tensor)][-1:]))
     if function is torch.histc and not call.args[0].is_floating_point():  # Only a GPU counts whole numbers.
         return _placed(function(call.args[0].double(), *call.args[1:], **call.kwargs).to(call.args[0].dtype), source)
-    result = _run(call, generator)
+    result = _multiply_widely(call) if function in _PRODUCTS and "out_dtype" in call.kwargs else _run(call, generator)
     is_an_argument = any(result is each for each in (*call.args, *call.kwargs.values()))
     return result if is_an_argument else _placed(result, source)
+
+
+def _multiply_widely(call: Call) -> Any:
+    """Only a GPU gives a product another type than its factors have."""
+    options = dict(call.kwargs)
+    dtype = options.pop("out_dtype")
+    return call.function(*(each.to(dtype) for each in call.args), **options)
 
 
 def _pin(call: Call) -> Any:
