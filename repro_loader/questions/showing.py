@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,7 +34,7 @@ from repro_loader.wording import counted
 
 _OVERVIEW_BATCHES = 256
 _WHOLE_EPOCHS = 10**9  # batches
-_MOST_IN_A_TERMINAL, _LONGEST_LINE = 64, 600
+_MOST_IN_A_TERMINAL, _LONGEST_LINE, _LONGEST_RUN = 64, 600, 8
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Sample:
     def runs_in(value: Value) -> list[tuple[str, bool]]:
         """Return its text in runs of tokens that are all trained on, or all not."""
         runs = itertools.groupby(value.pieces, key=lambda piece: piece[1])
-        return [("".join(word for word, _ in pieces), is_trained) for is_trained, pieces in runs]
+        return [("".join(_folded(word for word, _ in pieces)), is_trained) for is_trained, pieces in runs]
 
     def texts(self) -> dict[str, str]:
         return {
@@ -94,6 +94,13 @@ class Shown(Answer):
     def facts(self) -> dict[str, Any]:
         samples = [{**vars(each), "contents": each.texts()} for each in self.samples]
         return {"samples": samples, "overview": dict(self.overview), "doubt": self.doubt}
+
+
+def _folded(words: Iterable[str]) -> Iterator[str]:
+    """Padding would push the text out of sight."""
+    for word, run in itertools.groupby(words):
+        count = len(list(run))
+        yield f"{word} ({count} times)" if count > _LONGEST_RUN else word * count
 
 
 def _shortened(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 import zlib
 from collections import Counter
@@ -87,13 +88,18 @@ def _trained(tokens: Column, arrays: dict[str, Any]) -> list[bool]:
     return [False] * len(tokens)
 
 
+def _as_text(word: str) -> str:
+    byte = re.fullmatch("<0x([0-7][0-9A-F])>", word)  # SentencePiece spells a line break so.
+    return chr(int(byte[1], 16)) if byte else word.translate(_SPACES)
+
+
 def _pieces(arrays: dict[str, Any], tokenizer: Any) -> dict[str, list[tuple[str, bool]]]:
     """Return the words of the first field of tokens. Masks and positions are no text."""
     for path, tokens in arrays.items():
         if _is_tokens(tokens) and tokens.min() >= 0 and not {*np.diff(tokens).tolist()} <= {-1, 0, 1}:
             shown = tokens[:_MOST_TOKENS].tolist()
             vocabulary = vocabulary_of(tokenizer, set(shown)) if tokenizer is not None else None
-            words = [vocabulary.words[each].translate(_SPACES) if vocabulary else f" {each}" for each in shown]
+            words = [_as_text(vocabulary.words[each]) if vocabulary else f" {each}" for each in shown]
             is_spaced = any(word.startswith(" ") for word in words)
             words = words if is_spaced else [word[2:] if word.startswith("##") else f" {word}" for word in words]
             return {path: list(zip(words, _trained(tokens, arrays), strict=False))}

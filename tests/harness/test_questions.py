@@ -123,8 +123,8 @@ class Notes:
         return 8
 
     def __getitem__(self, index):
-        tokens = torch.tensor([9, 5, 20 + index, 7, 3])
-        labels = tokens.masked_fill(torch.arange(5) < 3, -100)
+        tokens = torch.tensor([9, 5, 20 + index, 7, 3, *[0] * 9])
+        labels = tokens.masked_fill((torch.arange(14) < 3) | (tokens == 0), -100)
         return {"input_ids": tokens, "labels": labels, "note": Path(f"{index}.txt").read_text()}
 
 
@@ -133,7 +133,7 @@ def test_a_sample_is_shown_with_its_file_and_its_trained_tokens():
         Path(f"{index}.txt").write_text(f"\x1b[2J{index}")
     shown = repro_loader.show(lambda env: DataLoader(Notes(), 2, num_workers=2), sample=5)
     assert [(each.step, Path(*each.files).name) for each in shown.samples] == [(3, "5.txt"), (7, "5.txt")]
-    assert "9 5 25[[ 7 3]]" in repr(shown)
+    assert "9 5 25[[ 7 3]] 0 (9 times)" in repr(shown)
     assert "\x1b" not in repr(shown)
 
 
