@@ -79,15 +79,23 @@ def _feeds(streams: Streams) -> list[Feed]:
     return [feed_of(name, trace) for name, trace in streams.items()]
 
 
+def _shapes(subject: Subject) -> list[tuple[int, int]]:
+    """A change that the samples keep from one epoch to the next shows only where no fresh worker loads them."""
+    options = subject.options
+    ranks = options.ranks or subject.ranks[:2]
+    if options.workers:
+        return [(count, workers) for count in ranks for workers in options.workers]
+    return [(ranks[0], 0), *((count, _WORKERS) for count in ranks)]
+
+
 def record(subject: Subject, like: Recording | None = None) -> Recording:
     """Record one rank and several, or the counts of another recording. Counts that nobody asked for may be refused."""
     options, digests = subject.options, like.digests if like else DIGEST_VERSION
-    ranks = options.ranks or subject.ranks[:2]
-    shapes = like.shapes if like else [(count, each) for count in ranks for each in options.workers or [_WORKERS]]
-    scenarios = [_scenario(subject, *shape, digests) for shape in shapes]
+    scenarios = [_scenario(subject, *shape, digests) for shape in (like.shapes if like else _shapes(subject))]
     outcomes = subject.attempt(scenarios)
     for scenario, outcome in zip(scenarios, outcomes, strict=True):
-        if isinstance(outcome, str) and (like or options.ranks or all(isinstance(each, str) for each in outcomes)):
+        is_asked_for = like or (options.ranks and (scenario.workers or options.workers))
+        if isinstance(outcome, str) and (is_asked_for or all(isinstance(each, str) for each in outcomes)):
             raise CannotTell(f"{title_of(subject.target)} did not run with {scenario}: {outcome}")
     feeds = [feed for outcome in outcomes if not isinstance(outcome, str) for feed in _feeds(outcome)]
     return Recording(title_of(subject.target), settings_in(options), feeds, digests)

@@ -71,6 +71,26 @@ def test_a_change_beyond_what_is_read_shows_in_the_indices():
     assert (change.kind, change.count, change.first_step) == ("lost", 4, 76)
 
 
+class Halving:
+    def __init__(self, *, in_place):
+        self.rows, self.in_place = torch.arange(8.0)[:, None], in_place
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.rows[index].div_(2) if self.in_place else self.rows[index] / 2
+
+
+def test_a_change_that_fresh_workers_would_hide_is_seen():
+    def halving(env, in_place=False):
+        return DataLoader(Halving(in_place=in_place), 4, num_workers=env.num_workers)
+
+    repro_loader.save_recording(halving, "before", ranks=1)
+    (change,) = repro_loader.diff(partial(halving, in_place=True), base="before").changes
+    assert (change.kind, change.first_step, change.workers) == ("changed", 3, 0)
+
+
 def test_a_recording_holds_values_only_on_request():
     def secrets(env):
         return DataLoader([{"name": f"patient{number}", "age": 70_000 + number} for number in range(8)], 4)
