@@ -10,10 +10,12 @@ from typing import Any
 import msgspec
 
 from repro_loader.errors import UsageError
+from repro_loader.history.events import NextFile
 from repro_loader.history.storage import packed, to_column
 from repro_loader.questions.changes import changes_between
 from repro_loader.questions.feeds import Feed, feed_of
 from repro_loader.questions.subjects import CannotTell, Streams, Subject, title_of
+from repro_loader.settings.limits import batches_across_a_change_of_file
 from repro_loader.settings.options import Options
 from repro_loader.settings.perturbations import Rerun
 from repro_loader.settings.scenario import DIGEST_VERSION, Scenario
@@ -71,7 +73,9 @@ def settings_in(options: Options) -> dict[str, Any]:
 
 def _scenario(subject: Subject, ranks: int, workers: int, digests: int) -> Scenario:
     options = subject.options
-    length = {"epochs": options.epochs or 2, "max_batches": options.max_batches or _BATCHES, "sweep": True}
+    changes = (change for scout in subject.scouts for change in scout.of(NextFile)[:1])
+    batches = max([_BATCHES, *(batches_across_a_change_of_file(change.batches) for change in changes)])
+    length = {"epochs": options.epochs or 2, "max_batches": options.max_batches or batches, "sweep": True}
     return subject.base.but(ranks=ranks, workers=workers, digests=digests, **length)
 
 

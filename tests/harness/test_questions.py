@@ -252,3 +252,21 @@ def test_a_snapshot_takes_a_script_and_speaks_as_diff_does():
     stored = facade.Recording("train.py").snapshot()
     edit("sizes.py", "24", "16")
     assert any(line.startswith("lost: 8 of the samples") for line in facade.Recording("train.py").differences(stored))
+
+
+@slow
+def test_a_recording_goes_on_into_the_second_file():
+    for number in range(2):
+        torch.save(torch.arange(300.0).view(300, 1, 1) + 1000 * number, f"part-{number}.pt")
+    script = """
+        import torch
+
+        model = torch.nn.Linear(1, 1)
+        for number in range(2):
+            for batch in torch.load(f"part-{number}.pt")[0 * number :]:
+                model(batch).sum().backward()
+    """
+    Path("train.py").write_text(textwrap.dedent(script))
+    repro_loader.save_recording("train.py", "before", ranks=1, workers=0)
+    edit("train.py", "0 * number", "number")
+    assert repro_loader.diff("train.py", base="before").changes[0].first_step == 301
