@@ -133,6 +133,15 @@ def test_show_names_the_samples_of_a_step(step, ranks):
     assert shown.samples[0].texts() == {"x": f"[{right[0][1]}]", "y": str(right[0][1] % 3)}
 
 
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_virtual_ranks_that_share_one_shuffle_get_their_own_samples(drop_last):
+    def sampler(rank=None):
+        return DistributedSampler(range(70_001), 70, rank, seed=3, drop_last=drop_last)
+
+    shown = repro_loader.show(lambda: DataLoader(range(70_001), sampler=sampler()), step=len(sampler(0)), ranks=70)
+    assert [each.index for each in shown.samples] == [list(sampler(rank))[-1] for rank in range(70)]
+
+
 def test_an_order_that_follows_a_generator_is_not_skipped_through():
     with pytest.raises(ReproLoaderError, match="depends on more than the epoch"):
         repro_loader.show(lambda env: DataLoader(range(400), 4, shuffle=True), step=500, ranks=100)

@@ -5,16 +5,18 @@ They answer questions about the rank and the size. A target that communicates ne
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import random
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from repro_loader.history.events import Built, EpochStart, NeedsRealRanks, NextScenario, Requested
 from repro_loader.launch.driving.failures import failure_of
@@ -37,6 +39,7 @@ _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "irecv", "isend", "new
 _MOST_LENGTHS, _LONGEST_SHORT_EPOCH = 64, 1 << 16
 
 _RANKS_WITH_CONTENTS = 8
+_KEPT_ORDERS = 4
 
 Build = Callable[[Scenario, Layout, int], Pipeline]
 
@@ -49,6 +52,7 @@ def run_virtually(scenarios: list[Scenario], build: Build) -> None:
     datasets: dict[Scenario, list[int]] = {}
     with Patches() as patches:
         _answer_for_ranks(patches)
+        _shuffle_once(patches)
         for scenario in scenarios:
             emit(NextScenario())
             try:
@@ -70,6 +74,24 @@ def _answer_for_ranks(patches: Patches) -> None:
                 patches.wrap(module, name, communicates)
         patches.set(module, "get_rank", lambda group=None: int(os.environ["RANK"]))
         patches.set(module, "get_world_size", lambda group=None: int(os.environ["WORLD_SIZE"]))
+
+
+def _shuffle_once(patches: Patches) -> None:
+    """Each `DistributedSampler` shuffles the whole dataset to keep one stride of it, so the ranks share that work."""
+    original: Any = DistributedSampler.__iter__
+
+    @functools.lru_cache(_KEPT_ORDERS)
+    def whole_order(size: int, total_size: int, **settings: Any) -> Any:
+        alone = {"rank": 0, "num_replicas": 1, "num_samples": total_size, "total_size": total_size}
+        return np.fromiter(original(SimpleNamespace(dataset=range(size), **alone, **settings)), np.int64)
+
+    def share(sampler: Any) -> Any:
+        if (size := len(sampler.dataset)) < _LONGEST_SHORT_EPOCH:
+            return original(sampler)
+        settings = {name: getattr(sampler, name) for name in ("shuffle", "seed", "epoch", "drop_last")}
+        return iter(whole_order(size, sampler.total_size, **settings)[sampler.rank :: sampler.num_replicas].tolist())
+
+    patches.set(DistributedSampler, "__iter__", share)
 
 
 def _sampler_of(pipeline: Pipeline) -> Any:
