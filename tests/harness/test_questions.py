@@ -55,7 +55,7 @@ def recording(tmp_path_factory):
         ({"skip": 8}, {("lost", None), ("moved", None)}),
         ({"size": 56}, {("new", None), ("moved", None)}),
     ],
-    ids=lambda value: "".join(map(str, value))[:20],
+    ids=["same", "seed", "batch", "scale", "collate", "skip", "size"],
 )
 def test_each_kind_of_change_has_its_name(recording, edit, expected):
     difference = repro_loader.diff(partial(build, **edit), base=recording)
