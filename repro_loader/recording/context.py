@@ -31,6 +31,7 @@ class Context:
     scope: Scope = WHOLE
     sections: tuple[str, ...] = ()
     devices: str = ""  # "real", "simulated", or "" where there are none
+    has_asked_for_nccl: bool = False
     rank: int = 0
     rank_pid: int = 0  # 0 in the leader, before there are ranks
     supervised: bool = True  # the process is ours, not that of a job that we attached to

@@ -128,6 +128,8 @@ def test_a_step_that_needs_a_gpu_is_taken(layer):
 def test_what_scripts_ask_of_nccl():
     def exchange(env):
         with SimulatedDevices():
+            assert dist.get_backend() == "gloo"
+            dist.init_process_group("nccl")
             assert (dist.get_backend(), torch.get_device_module()) == ("nccl", torch.cuda)
             group = dist.new_group(pg_options=dist.ProcessGroupNCCL.Options(is_high_priority_stream=True))
             part, whole = torch.empty(1, 2).cuda(), torch.arange(4.0).view(2, 2).cuda() * (1 + 2 * env.rank)

@@ -120,7 +120,7 @@ class Rank:
         # Code that was written for `torchrun` joins the group itself, and a script may choose not to.
         install.active.enter_context(Patches()).wrap(dist, "init_process_group", self._join_group)
         if not self.job.script:
-            dist.init_process_group()
+            dist.init_process_group("gloo")
         install.install_devices()
         if here.devices:
             emit(Devices(here.devices == "simulated", layout.local_rank(self.number)))
@@ -161,7 +161,8 @@ class Rank:
             (folder := here.meeting / f"node-{node}").mkdir(exist_ok=True)
             os.environ["TMPDIR"], tempfile.tempdir = str(folder), None
 
-    def _join_group(self, original: Any, *args: Any, **kwargs: Any) -> None:
+    def _join_group(self, original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> None:
+        here.has_asked_for_nccl = "nccl" in str(backend or "nccl").lower()
         if here.scenario.spawns and not self.is_spawned:
             raise Skip("the script joins a process group without starting its ranks")
         if not dist.is_initialized():

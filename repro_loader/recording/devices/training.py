@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from repro_loader.patching import Patches
 from repro_loader.recording import collectives, torch_private
 from repro_loader.recording.collectives import GATHERS_INTO_ONE, REDUCTIONS, SCATTERS_FROM_ONE, Collective
+from repro_loader.recording.context import here
 from repro_loader.recording.devices.places import CURRENT, cuda_index, is_asked_from_outside, on_the_cpu
 from repro_loader.recording.devices.tensors import current_device
 
@@ -64,7 +65,7 @@ def _split_group(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _name_the_backend(original: Any, *args: Any, **kwargs: Any) -> Any:
     backend = original(*args, **kwargs)
-    return dist.Backend.NCCL if is_asked_from_outside() else backend
+    return dist.Backend.NCCL if here.has_asked_for_nccl and is_asked_from_outside() else backend
 
 
 class _NcclGroup:
