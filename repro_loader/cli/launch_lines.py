@@ -54,8 +54,8 @@ def _passed_on(words: Sequence[str]) -> tuple[str, ...]:
 
 
 def _command(name: str) -> str:
-    """Return the file of a console command, which is a short Python script."""
-    if not (path := shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))):
+    """Return the file of a console command, which is a short Python script. PATH may hold only a shim for it."""
+    if not (path := shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)):
         raise UsageError(f"there is no script or command {name!r}")
     try:
         with tokenize.open(path) as file:

@@ -57,6 +57,7 @@ def test_queries_have_answers():
         assert torch.cuda.max_memory_allocated() == torch.cuda.memory_stats()["allocated_bytes.all.peak"] == 0
         assert len(torch.cuda.get_rng_state_all()) == 2
         assert torch.version.cuda
+        assert torch.ones(1).cuda().record_stream(torch.cuda.current_stream()) is None
         assert torch.zeros(1, device="cuda", requires_grad=True).is_leaf
 
 

@@ -22,8 +22,7 @@ from repro_loader.recording.torch_private import PARSE_TO, around_backward_passe
 COPIES = (torch.Tensor.to, torch.Tensor.cuda)
 # The place of the device among the positional arguments.
 _DEVICE_PLACES: dict[Any, int] = {**dict.fromkeys(COPIES, 1), PARSE_TO: 0, torch.device: 0}
-_OF_PINS_AND_STREAMS = (torch.Tensor.pin_memory, torch.Tensor.is_pinned, torch.Tensor.record_stream)
-_WATCHED = {*_DEVICE_PLACES, *_OF_PINS_AND_STREAMS, torch.Tensor.type}
+_WATCHED = {*_DEVICE_PLACES, torch.Tensor.pin_memory, torch.Tensor.is_pinned, torch.Tensor.type}
 _ABOUT_THE_SHAPE = ("__get__", "__len__", "__hash__", "size", "dim", "numel", "untyped_storage", "is_pinned")
 # A model asks these all the time, and no device changes the answers.
 _PLAIN_QUESTIONS = {
@@ -97,9 +96,8 @@ def _registered(handlers: list[Any], handler: Callable[[Call], Any]) -> Iterator
             stack.enter_context(DeviceCalls())
             patches = stack.enter_context(Patches())
             patches.wrap(threading.Thread, "_bootstrap_inner", _start_thread)
-            around_backward_passes(
-                patches, DeviceCalls
-            )  # A mode is off within a call, and `backward` runs the user's code.
+            # A mode is off within a call, and `backward` runs the user's code.
+            around_backward_passes(patches, DeviceCalls)
         handlers.append(handler)
         stack.callback(handlers.remove, handler)
         yield

@@ -182,6 +182,8 @@ def simulating_devices(count: int) -> Iterator[None]:
         patches.wrap_class(torch, "Stream", lambda real, *args, **kwargs: _Stream(*args, **kwargs), _Stream)
         patches.wrap_class(torch, "Event", lambda real, *args, **kwargs: _Stream(), _Stream)
         patches.wrap_class(torch, "Generator", lambda real, device="cpu": real(on_the_cpu(device)))
+        # torch would refuse our stream before any mode has seen the call.
+        patches.set(torch.Tensor, "record_stream", _answering(None))
         torch_private.declare_a_stream(_Stream)
         torch_private.hook_device_names(patches, on_the_cpu, DeviceCalls)
         simulate_training(patches)

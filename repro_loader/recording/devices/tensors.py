@@ -49,8 +49,6 @@ def perform(generator: torch.Generator, call: Call) -> Any:
         return _ANSWERS[function](source) if is_asked_from_outside() else call.run()
     if function is torch.Tensor.is_pinned:
         return place_of(call.args[0]) == PINNED
-    if function is torch.Tensor.record_stream:
-        return None
     if call.pins:
         return _pin(call)
     if function in (torch.device, torch_private.PARSE_TO):  # A bare number needs an accelerator to mean anything.
