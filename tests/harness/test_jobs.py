@@ -11,6 +11,8 @@ from script_parts import HEAD, check_script
 
 from repro_loader import UsageError
 from repro_loader.cli.launch_lines import script_of
+from repro_loader.history.events import Failure, Hang
+from repro_loader.launch.host.runner import Runner
 from repro_loader.search.scripts import investigate_script
 from repro_loader.settings.options import Options
 from repro_loader.settings.scenario import Scenario
@@ -307,3 +309,13 @@ def test_a_wrapped_loader_has_a_second_epoch_after_one_that_was_cut(library, loa
             batch.requires_grad_().sum().backward()
     """
     assert check_script(script, "--ranks=1", "--max-batches=6", workers="0,2").is_clean("repeated-epoch")
+
+
+@slow
+def test_a_rank_that_raises_while_the_others_wait_for_it_is_a_crash_and_no_hang():
+    Path("train.py").write_text(
+        f"{HEAD}start()\nif dist.get_rank():\n    raise RuntimeError('no data')\ndist.barrier()\n"
+    )
+    with Runner(Script("train.py"), Options()) as runner:
+        (trace,) = runner.run([Scenario(ranks=2, simulate=True)])
+    assert ([each.error for each in trace.of(Failure)], trace.of(Hang)) == (["RuntimeError: no data"], [])

@@ -31,7 +31,7 @@ def without_plumbing(text: str, *, innermost_first: bool = False) -> str:
     return _FRAME.sub(lambda frame: frame[0] if frame.start() in starts else "", text)
 
 
-def failure_of(error: BaseException, phase: str) -> Failure:
+def failure_of(error: BaseException, phase: str, *, of_a_script: bool = False) -> Failure:
     text = "".join(traceback.format_exception(error))
     # An error from a worker arrives wrapped, with the original traceback as its message.
     if wrapped := "\nOriginal Traceback" in text:
@@ -42,7 +42,7 @@ def failure_of(error: BaseException, phase: str) -> Failure:
     own = [frame for frame in _FRAME.finditer(text) if origin(frame["file"]) == "user" and frame["file"][0] != "<"]
     site = f"{own[-1]['file']}:{own[-1]['line']}" if own else ""
     outside = [frame for frame in _FRAME.finditer(text) if origin(frame["file"]) in ("user", "library")]
-    kind = _kind(error, phase, summary)
+    kind = _kind(error, phase, summary, of_a_script=of_a_script)
     summary = summary.partition("\n")[0]
     if kind in ("skip", "misuse"):  # the message alone, without the name of our exception
         summary = summary.partition(": ")[2] if wrapped else str(error)
@@ -94,7 +94,7 @@ def _is_apart_from_devices(error: BaseException) -> bool:
     return not isinstance(error, (RuntimeError, ImportError))
 
 
-def _kind(error: BaseException, phase: str, summary: str) -> FailureKind:
+def _kind(error: BaseException, phase: str, summary: str, *, of_a_script: bool) -> FailureKind:
     if isinstance(error, Skip) or type(error).__name__ == "UnsatisfiedAssumption":  # from `hypothesis.assume`
         return "skip"
     if isinstance(error, UsageError):
@@ -110,7 +110,7 @@ def _kind(error: BaseException, phase: str, summary: str) -> FailureKind:
     if isinstance(error, ValueError) and origin(last.tb_frame.f_code.co_filename) == "torch":
         return ""
     # A script turns down a count of GPUs with any error of its own, or by exiting.
-    is_own = here.own_loop and origin(last.tb_frame.f_code.co_filename) == "user"
+    is_own = of_a_script and origin(last.tb_frame.f_code.co_filename) == "user"
     is_deliberate = _is_a_raise(last) and (is_own or isinstance(error, (AssertionError, ValueError)))
-    refused = (is_deliberate or (here.own_loop and isinstance(error, SystemExit))) and phase in ("build", "restore")
+    refused = (is_deliberate or (of_a_script and isinstance(error, SystemExit))) and phase in ("build", "restore")
     return "refusal" if refused and not here.scenario.fuzzing else ""

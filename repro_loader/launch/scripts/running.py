@@ -34,6 +34,7 @@ from repro_loader.settings.script import CHECKPOINT, Script
 
 _BYTES_IN_TRAINING = 16  # for each parameter: itself, its gradient and Adam's two moments
 _GRACE = 2  # seconds for the other ranks to get as far as one that has tripped over a shortened pass
+_GRACE_FOR_REFUSALS = 10  # seconds
 
 
 class Process(Protocol):
@@ -57,7 +58,7 @@ class ScriptRun:
         self._model = Model(self._weigh)
         self._main = types.ModuleType("__main__")
         self._code: types.CodeType | None = None
-        self._is_child, self._room = False, 0
+        self._is_child, self._room, self._began = False, 0, time.monotonic()
 
     def run(self) -> None:
         emit(Built("script", adapted=True))
@@ -185,18 +186,24 @@ class ScriptRun:
             if not watcher.extra_passes:
                 emit(ScriptStopped(f"{type(error).__name__}: {error}"))  # We may have caused it.
             self._leave()
-            deadline = time.monotonic() + _GRACE
-            while time.monotonic() < deadline and not self._markers.are_through(ranks):
-                time.sleep(POLL)
+            self._wait_for_the_others(_GRACE)
             self._markers.mark_through(ranks)
             wait_to_be_killed()
-        failure = failure_of(error, "iterate" if here.iterating else "build")
+        failure = failure_of(error, "iterate" if here.iterating else "build", of_a_script=True)
         self._last_words()
         emit(failure)
         install.flush_output()
         # A refusal counts only if every rank makes it, so the others must be heard too.
         if failure.kind == "refusal" and (self._is_child or not here.scenario.spawns):
             self._markers.mark_through([here.rank])
-        else:
-            self._markers.mark("failed")
+            # They run the same code, so one that is much later is waiting in a collective.
+            if self._wait_for_the_others(_GRACE_FOR_REFUSALS + 2 * (time.monotonic() - self._began)):
+                wait_to_be_killed()
+        self._markers.mark("failed")
         wait_to_be_killed()
+
+    def _wait_for_the_others(self, seconds: float) -> bool:
+        deadline, ranks = time.monotonic() + seconds, range(here.scenario.ranks)
+        while not (are_through := self._markers.are_through(ranks)) and time.monotonic() < deadline:
+            time.sleep(POLL)
+        return are_through
