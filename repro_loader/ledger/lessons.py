@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from repro_loader.history.lessons import NO_TARGET, UNKNOWN, Lesson, RaggedSamples, Vocabulary
+from repro_loader.history.lessons import NO_TARGET, UNKNOWN, FieldUse, Lesson, RaggedSamples, Vocabulary
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import Column
 
@@ -23,6 +23,11 @@ _FEWEST_TARGETS = 16
 _MOST_CANDIDATES = 8
 _MOST_SPECIAL = 3
 _SHIFTS = (1, 0, 2, -1)  # A tie goes to the first.
+
+
+def fullest(runs: Iterable[Trace]) -> Trace | None:
+    """Return the run that shows the most: one with a model, or else one with a lesson."""
+    return max(runs, key=lambda each: (bool(each.of(FieldUse)), bool(each.of(Lesson))), default=None)
 
 
 def ahead(table: Column, steps: int, fill: int = NO_TARGET) -> Column:

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from repro_loader.history.lessons import FieldUse, Lesson
+from repro_loader.history.lessons import FieldUse
 from repro_loader.history.passes import View
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import INDEX
 from repro_loader.ledger.classes import declared_and_observed, members_of
 from repro_loader.ledger.diff import Tally, among, diff, distinct
 from repro_loader.ledger.identity import identify
-from repro_loader.ledger.lessons import Course
+from repro_loader.ledger.lessons import Course, fullest
 from repro_loader.ledger.samples import Samples
 from repro_loader.ledger.table import Table
 from repro_loader.wording import counted, listed, percent
@@ -49,7 +49,7 @@ def _stages(trace: Trace) -> Lines:
 
 
 def _tokens(scouts: Sequence[Trace]) -> Lines:
-    scout = max(scouts, key=lambda each: (bool(each.of(FieldUse)), bool(each.of(Lesson))), default=None)
+    scout = fullest(scouts)
     if scout and (unused := [path for use in scout.of(FieldUse)[-1:] for path in use.fields]):
         yield "never used", listed(map(repr, unused))
     course = Course(scout, has_a_model=bool(scout.of(FieldUse))) if scout else None

@@ -16,7 +16,6 @@ from repro_loader.history.values.digest import dense_parts, describe, preview
 from repro_loader.history.values.fields import SCALARS, array_library, children, fields_of, joined
 from repro_loader.history.values.rows import Column
 from repro_loader.recording.auditing import listening
-from repro_loader.recording.callsite import callers, is_users
 from repro_loader.recording.context import emit, here
 from repro_loader.recording.files.changes import file_read_by
 from repro_loader.recording.hooks import Probe
@@ -140,9 +139,8 @@ def rows_of(batch: Any, tokenizer: Any) -> list[dict[str, Value]]:
 
 
 def note_contents(batch: Any, epoch: int, number: int, loading: tuple[Any, ...]) -> None:
-    scopes = [scope for frame in callers() if is_users(frame) for scope in (frame.f_locals, frame.f_globals)]
     with without_torch_functions():
-        emit(Contents(epoch, number, rows_of(batch, tokenizer_near(loading, scopes))))
+        emit(Contents(epoch, number, rows_of(batch, tokenizer_near(loading))))
 
 
 class ContentsProbe(Probe):

@@ -14,7 +14,7 @@ from repro_loader.checks.outcomes import Blind, Held, Statement, Statements, Une
 from repro_loader.history.lessons import NO_TARGET, NO_TOKEN, UNKNOWN, FieldUse, Lesson
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import Column
-from repro_loader.ledger.lessons import Course, Sheet
+from repro_loader.ledger.lessons import Course, Sheet, fullest
 from repro_loader.settings.perturbations import Scout
 from repro_loader.wording import counted
 
@@ -36,7 +36,7 @@ def judged_by(**rules: Rule) -> Callable[[Evidence], Statements]:
 
     def judge(evidence: Evidence) -> Statements:
         runs = scouts(evidence) if evidence.trains else []
-        trace = max(runs, key=lambda each: (bool(each.of(FieldUse)), bool(each.of(Lesson))), default=None)
+        trace = fullest(runs)
         for keyword, rule in rules.items():
             name = keyword.replace("_", "-")
             if trace and trace.of(Lesson):

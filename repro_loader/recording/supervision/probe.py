@@ -225,8 +225,7 @@ class LessonProbe(Probe):
 
     def _record(self, lesson: Lesson, source: str) -> None:
         if not self._tokens[source] and self._tokenizer is None:
-            scopes = (scope for frame in callers() if is_users(frame) for scope in (frame.f_locals, frame.f_globals))
-            self._tokenizer = tokenizer_near(self._loading, scopes)
+            self._tokenizer = tokenizer_near(self._loading)
         self._tokens[source] += len(lesson.tokens)
         emit(lesson)
         new = {each for table in (lesson.tokens, *lesson.targets) for each in table.tolist() if each >= 0} - self._named

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from repro_loader.history.lessons import Vocabulary
+from repro_loader.recording.callsite import callers, is_users
 from repro_loader.recording.reach import parts, reachable
 
 _MOST_OBJECTS, _WIDTH = 500, 8
@@ -19,8 +20,9 @@ def _library_of(value: Any) -> str | None:
     return next((name for base in bases if (name := base.__module__.partition(".")[0]) in _LIBRARIES), None)
 
 
-def tokenizer_near(loading: Iterable[Any], scopes: Iterable[Mapping[str, Any]]) -> Any:
+def tokenizer_near(loading: Iterable[Any]) -> Any:
     """Look in the variables of the user's code, and within what loads and collates the data."""
+    scopes = (scope for frame in callers() if is_users(frame) for scope in (frame.f_locals, frame.f_globals))
     variables = [value for scope in scopes for value in scope.values()]
     held = [part for value in variables for _, part in parts("", value, _WIDTH)]
     nearest = itertools.islice(reachable({"": list(loading)}, _WIDTH), _MOST_OBJECTS)
