@@ -14,6 +14,9 @@ import numpy as np
 from repro_loader.history.values.rows import Column, scrambled
 
 _MANY = 1 << 16
+_ENOUGH_OF_A_SECOND_PASS = 32  # names
+_MOST_COPIES = 1 / 4  # of the distinct names in a pass; draws with replacement repeat far more before they reach all
+_MOST_COPIES_AT_THE_END = 8  # of a pass, after its last new name
 
 
 class Tally(NamedTuple):
@@ -60,6 +63,24 @@ def until_repeat(names: Column) -> int:
     order = np.argsort(names, kind="stable")
     again = order[1:][names[order[1:]] == names[order[:-1]]]
     return int(again.min(initial=len(names)))
+
+
+def pass_length(names: Column) -> int | None:
+    """Return the length of a pass, if the same names are seen to come again and again, in any order.
+
+    The data may hold a few copies. Then only a whole second pass shows where the first one ends.
+    """
+    firsts = np.unique(names, return_index=True)[1]
+    last_new = int(firsts.max(initial=0)) + 1
+    longest = min(last_new + _MOST_COPIES_AT_THE_END, len(firsts) + max(1, int(_MOST_COPIES * len(firsts))))
+    for length in range(last_new, longest + 1):
+        if len(names) - length < (length if length > len(firsts) else min(length, _ENOUGH_OF_A_SECOND_PASS)):
+            break
+        whole, rest = np.split(names, [len(names) // length * length])
+        passes = np.sort(whole.reshape(-1, length))
+        if (passes == passes[0]).all() and not diff(passes[0], rest).surplus:
+            return length
+    return None
 
 
 @dataclass

@@ -18,7 +18,7 @@ import numpy as np
 from repro_loader.history.passes import View
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import INDEX, KEY, Column, Rows, concatenated, readable, scrambled
-from repro_loader.ledger.diff import among, diff, distinct, repeats_in, until_repeat
+from repro_loader.ledger.diff import among, diff, distinct, pass_length, repeats_in, until_repeat
 from repro_loader.ledger.table import Table
 from repro_loader.ledger.views import is_drawn_from, views_of
 from repro_loader.wording import listed
@@ -299,7 +299,8 @@ def _in_a_prefix(sightings: _Sightings) -> Identity | None:
 
     fields = [path for path in first.fields if len(distinct(first.columns[path])) > 1 and not is_noise(path)]
     names = _names(first, fields)
-    different, cycle = len(distinct(names)), until_repeat(names)
+    different = len(distinct(names))
+    cycle = different if different >= FEWEST_IDS and pass_length(names) else until_repeat(names)
     lost_some = different < len(distinct(first.contents()))
     is_cycle = cycle >= (FEWEST_IDS if lost_some else 2) and 2 * cycle > different
     if not is_telling(names) and not is_cycle:

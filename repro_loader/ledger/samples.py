@@ -14,14 +14,13 @@ from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import INDEX, Column, concatenated
 from repro_loader.ledger import chance
 from repro_loader.ledger.account import NONE, UNKNOWN, UNREAD, Account, Basis, Bounds, Entry
-from repro_loader.ledger.diff import Diff, Tally, among, diff, distinct, repeats_in, until_repeat
+from repro_loader.ledger.diff import Diff, Tally, among, diff, distinct, pass_length, repeats_in, until_repeat
 from repro_loader.ledger.identity import FEWEST_IDS, Identity, is_telling
 from repro_loader.ledger.table import Reader, Table
 from repro_loader.wording import listed
 
 _COMPARED_FOR_COPIES = 64  # samples at the start of each reader's share
 _MOST_PASSES = 8  # that are looked at to tell passes from draws
-_ENOUGH_OF_A_SECOND_PASS = 32  # samples
 _WITNESSES, _NAMED = 3, 8
 _OTHER_SAMPLES = "with more ranks or workers come other samples than in the smallest scenario"
 
@@ -187,11 +186,8 @@ class Samples(Entry):
     # Passes
 
     def own_passes(self) -> list[int] | None:
-        lengths = [until_repeat(share) for share in self.shares]
-        for share, length in zip(self.shares, lengths, strict=True):
-            if len(distinct(share)) > length or len(share) < length + min(length, _ENOUGH_OF_A_SECOND_PASS):
-                return None
-        return lengths if self.identity.reliable else None
+        lengths = list(map(pass_length, self.shares))
+        return list(filter(None, lengths)) if self.identity.reliable and all(lengths) else None
 
     def has_every_reader_begun_again(self) -> bool:
         return self.identity.reliable and all(map(repeats_in, self.shares))
@@ -200,6 +196,9 @@ class Samples(Entry):
         """Draws with replacement repeat a sample early. Passes do so only at their ends."""
         if not self.identity.reliable or self.own_repeats < self.tail:
             return None
+        if not self.identity.is_exact and len(self.tally.names) >= FEWEST_IDS and (lengths := self.own_passes()):
+            passes = self.first(lengths, closed=True)
+            return passes if passes.own_repeats else self.each_once()  # Only one reader's repeats can be copies.
         log_chance = 0.0
         for share in self.shares:
             population = len(distinct(share))

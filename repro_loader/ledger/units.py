@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -31,10 +32,12 @@ def units_of(identity: Identity, reference: Trace, alike: Sequence[Trace]) -> Un
     shares = [(_share_cut_anew(usual, [reference, *alike]), usual.cutting) for usual in readings]
     if not shares:
         return Units(None, are_tokens=False)
-    if shares[0][0] is None:  # Every run has the same rows. They name the samples, unless more than text is in them.
-        return Units(shares[0][1], are_tokens=True) if not identity.reliable else Units(None, are_tokens=False)
-    share, cutting = max(shares, key=lambda each: 1 if each[0] is None else each[0])
-    return Units(cutting, are_tokens=share is None or share >= _FEWEST_ALIGNED)
+    share, cutting = max(shares, key=lambda each: math.inf if each[0] is None else each[0])
+    if share is not None:
+        return Units(cutting, are_tokens=share >= _FEWEST_ALIGNED)
+    # Every run has the same rows. They name the samples, unless more than text is in them, or they were cut across.
+    is_cut_across = cutting is not shares[0][1] and identity.view in (View.ROWS, View.BATCHES)
+    return Units(cutting, are_tokens=True) if is_cut_across or not identity.reliable else Units(None, are_tokens=False)
 
 
 def is_named_by_its_text(identity: Identity, reference: Trace) -> bool:

@@ -30,6 +30,8 @@ def graded(recipe, counts, batches):
 @settings(max_examples=50, derandomize=True, deadline=None, database=None)
 @example(Recipe("endless", 25, True, True, "blocks", "drop", True, "padded", 3, False, "split-twice"), (2, 0), 30)
 @example(Recipe("endless", 25, True, True, "blocks", "pad", False, "ragged", 2, True, "seed-per-rank"), (2, 0), 30)
+@example(Recipe("endless", 61, False, False, "blocks", "drop", False, "time-first", 8, False, "late-loss"), (2, 0), 30)
+@example(Recipe("endless", 24, True, False, "blocks", "pad", False, "padded", 1, False, "late-overlap"), (2, 0), 30)
 @given(recipes(), COUNTS, st.sampled_from([4, 12, 30]))
 def test_no_fault_passes_and_no_correct_pipeline_fails_however_much_is_read(recipe, counts, shorter):
     (in_part, grades_in_part), (further, grades) = (graded(recipe, counts, batches) for batches in (shorter, 70))

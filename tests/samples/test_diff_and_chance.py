@@ -1,6 +1,7 @@
 """The comparison of samples against plain Python, and the test of chance against exact odds."""
 
 import math
+import random
 from collections import Counter
 
 from hypothesis import given, settings
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 from repro_loader.history.values.rows import Rows, column_of
 from repro_loader.ledger import chance
-from repro_loader.ledger.diff import diff, until_repeat
+from repro_loader.ledger.diff import diff, pass_length, until_repeat
 
 names = st.lists(st.sampled_from([0, 1, 2, 3, 300, 2**63, 2**64 - 1, 2**64 - 2]), max_size=8)
 samples = st.lists(st.dictionaries(st.sampled_from("abc"), st.sampled_from(["0", "1", "'x'"])), min_size=2, max_size=6)
@@ -56,3 +57,13 @@ def test_chance_is_accused_no_more_often_than_the_error_rate(trials, odds):
 def test_a_run_of_hits_is_judged_exactly_and_more_occasions_need_more():
     assert [chance.too_many(hits, hits, 0.5) for hits in (19, 20)] == [False, True]
     assert not chance.too_many(20, 20, 0.5, occasions=10)
+
+
+@seeded
+@given(st.integers(16, 60), st.integers(0, 4), st.integers(0, 99))
+def test_passes_are_told_from_draws_though_the_data_holds_copies(size, copies, seed):
+    data, generator = [*range(size), *range(copies)], random.Random(seed)
+    passes = [name for _ in range(4) for name in generator.sample(data, len(data))]
+    assert pass_length(column_of(passes[:-5])) == len(data)
+    assert pass_length(column_of(passes[: len(data) + 5])) is None
+    assert pass_length(column_of(generator.choices(data, k=len(passes)))) is None
