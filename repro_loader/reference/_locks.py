@@ -43,10 +43,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
+def _folder_of_the_host() -> str:
+    """Schedulers give each task a `$TMPDIR` of its own, where each would take a lock of its own."""
+    usual = "/tmp" if os.name == "posix" and os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    return os.environ.get("REPRO_LOADER_LOCKS") or usual
+
+
 class SharedLock:
     """A lock shared by all threads and processes of this user on this host that give the same ``name``.
 
-    It is the operating system's lock on a file in ``directory`` (by default the temporary one), so the processes
+    It is the operating system's lock on a file in ``directory`` (by default ``/tmp``), so the processes
     need no common parent, and a killed holder releases it. A child forked while it is held does not hold it.
     It is not reentrant, and waiters are served in no particular order. ``timeout=None`` waits for ever.
     """
@@ -58,7 +64,7 @@ class SharedLock:
             raise TypeError(mismatch("name", name, "a string"))
         if not name:
             raise ValueError(mismatch("name", name, "a non-empty string"))
-        folder = Path(tempfile.gettempdir() if directory is None else directory).resolve()
+        folder = Path(_folder_of_the_host() if directory is None else directory).resolve()
         if not folder.is_dir():
             raise ValueError(mismatch("directory", directory, "an existing directory"))
         self.name = name

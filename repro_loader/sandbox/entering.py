@@ -47,10 +47,15 @@ def enter(sandbox: Sandbox, *, joins: bool = False, on_end: Callable[[int], obje
             landlock.restrict_writes_to(sandbox.real)
         go_on_under_a_supervisor(sandbox, on_end)
     else:
-        os.makedirs(temporary := os.path.join(sandbox.folder, "tmp"), exist_ok=True)
-        os.environ["TMPDIR"] = tempfile.tempdir = temporary
+        use_temporary_folder(os.path.join(sandbox.folder, "tmp"))
         if sandbox.way is Way.LANDLOCK:
             landlock.restrict_writes_to(sandbox.real)
+
+
+def use_temporary_folder(folder: str) -> None:
+    """`SharedLock` ignores `$TMPDIR`, so it is told by itself."""
+    os.makedirs(folder, exist_ok=True)
+    os.environ["TMPDIR"] = os.environ["REPRO_LOADER_LOCKS"] = tempfile.tempdir = folder
 
 
 def changes_nothing(work: Callable[[], object], sandbox: Sandbox) -> bool:

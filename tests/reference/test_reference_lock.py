@@ -134,12 +134,19 @@ def test_workers_read_one_at_a_time(lock):
 
 
 def test_a_name_stands_for_a_shared_lock_and_an_error_releases_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setenv("REPRO_LOADER_LOCKS", str(tmp_path))
     dataset = LockedDataset([1], "disk")
     with pytest.raises(IndexError):
         dataset[1]
     assert dataset.lock.path == SharedLock("disk").path
     assert is_free(dataset.lock)
+
+
+def test_tasks_with_temporary_folders_of_their_own_share_one_lock(tmp_path, monkeypatch):
+    usual = SharedLock("disk").path
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    assert SharedLock("disk").path == usual
 
 
 def test_a_stream_holds_any_lock_while_reading_but_not_between_items():

@@ -1,6 +1,9 @@
 import itertools
+import random
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from reference_helpers import samples
@@ -45,3 +48,46 @@ def test_a_used_iterator_is_an_error_and_not_an_empty_epoch():
     assert list(stream) == [0, 2]
     with pytest.raises(RuntimeError, match="an earlier pass has used"):
         list(stream)
+
+
+SHUFFLES = {
+    "random": (random.seed, lambda size: random.sample(range(size), size)),
+    "numpy": (np.random.seed, lambda size: np.random.permutation(size).tolist()),
+    "torch": (torch.manual_seed, lambda size: torch.randperm(size).tolist()),
+}
+
+
+class Shuffled:
+    def __init__(self, library, size, seed=None):
+        self.library, self.size, self.seed = library, size, seed
+
+    def __iter__(self):
+        seed, shuffle = SHUFFLES[self.library]
+        if self.seed is not None:
+            seed(self.seed)
+        yield from shuffle(self.size)
+
+
+@pytest.mark.parametrize("library", SHUFFLES)
+@pytest.mark.parametrize(("size", "ranks", "workers"), [(12, 1, 2), (10**5, 2, 0)])
+def test_a_shuffle_that_would_differ_between_readers_is_refused(library, size, ranks, workers):
+    with pytest.raises(ValueError, match="draws from a global generator"):
+        next(iter(DataLoader(ShardedStream(Shuffled(library, size), ranks, 0), num_workers=workers)))
+
+
+@pytest.mark.parametrize("library", SHUFFLES)
+def test_a_stream_may_seed_its_own_shuffle_and_a_single_reader_needs_no_seed(library):
+    SHUFFLES[library][0](7)  # The program has the same seed as the stream.
+    shares = [list(ShardedStream(Shuffled(library, 12, seed=7), 2, rank)) for rank in (0, 1)]
+    assert sorted(shares[0] + shares[1]) == sorted(ShardedStream(Shuffled(library, 12), 1, 0)) == list(range(12))
+
+
+def test_sharding_leaves_the_generators_as_the_stream_alone_would():
+    def draws_after(stream):
+        for seed, _ in SHUFFLES.values():
+            seed(3)
+        list(stream)
+        return [shuffle(9) for _, shuffle in SHUFFLES.values()]
+
+    for stream in (range(6), Shuffled("numpy", 6, seed=1)):
+        assert draws_after(ShardedStream(stream, 2, 0)) == draws_after(stream)

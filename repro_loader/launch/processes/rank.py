@@ -8,7 +8,6 @@ import multiprocessing.process
 import os
 import random
 import sys
-import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +41,7 @@ from repro_loader.recording.loading.invariant import uphold
 from repro_loader.recording.randomness import generator_kinds
 from repro_loader.recording.resources.census import builds_for, has_stopped_growing
 from repro_loader.recording.timing.sections import mark_named_sections
+from repro_loader.sandbox.entering import use_temporary_folder
 from repro_loader.settings.env import Env, Skip
 from repro_loader.settings.layout import Layout
 from repro_loader.settings.perturbations import (
@@ -158,8 +158,7 @@ class Rank:
         """The first node is the machine itself, with its usual temporary folder."""
         emit(Placed(f"node {node}"))
         if node:
-            (folder := here.meeting / f"node-{node}").mkdir(exist_ok=True)
-            os.environ["TMPDIR"], tempfile.tempdir = str(folder), None
+            use_temporary_folder(str(here.meeting / f"node-{node}"))
 
     def _join_group(self, original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> None:
         here.has_asked_for_nccl = "nccl" in str(backend or "nccl").lower()

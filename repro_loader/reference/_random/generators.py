@@ -27,6 +27,8 @@ _torch_state = torch.Generator().manual_seed(0).get_state()
 _torch_words = _torch_state.numpy().view(np.uint64)
 _torch_twister = _torch_words[3 : 3 + _TWISTER_WORDS]
 _NOTHING_TO_PRESERVE = nullcontext()
+_TELLING_WORDS = 4
+_MOST_WORDS_DRAWN = 1 << 22  # enough to shuffle millions of items
 
 
 def mix(key: tuple[KeyPart, ...], size: int) -> bytes:
@@ -93,6 +95,36 @@ def draws_nothing(step: Callable[[], T], *key: KeyPart) -> tuple[T, bool]:
 def _next_draws() -> tuple[float, float, float]:
     """Draw once from each generator. Equal results show equal states for far less than ``GlobalStates`` costs."""
     return random.random(), float(np.random.random()), torch.rand((), dtype=torch.float64, device="cpu").item()
+
+
+def depends_on_globals(step: Callable[[], T], *key: KeyPart) -> tuple[T, bool]:
+    """Run ``step``, and also tell whether it drew from a generator that it had not seeded.
+
+    It runs under ``key``, so that no seed of its own can pass for the caller's. Generators that it leaves alone go
+    back to the caller's states.
+    """
+    with preserved_globals():
+        seed_globals(*key)
+        result, left = step(), GlobalStates.capture()
+        marks = [draw(_TELLING_WORDS) for draw in _WORDS]
+        seed_globals(*key)
+        are_moved = [draw(_TELLING_WORDS) != mark for draw, mark in zip(_WORDS, marks, strict=True)]
+        seed_globals(*key)
+        has_drawn = any(
+            is_moved and mark in draw(_MOST_WORDS_DRAWN)
+            for draw, mark, is_moved in zip(_WORDS, marks, are_moved, strict=True)
+        )
+    states = zip(left, GlobalStates.capture(), are_moved, strict=True)
+    GlobalStates._make(new if is_moved else old for new, old, is_moved in states).restore()
+    return result, has_drawn
+
+
+# Each returns so many words of one global generator, in the order of `GlobalStates`.
+_WORDS: tuple[Callable[[int], bytes], ...] = (
+    lambda count: random.randbytes(4 * count),
+    lambda count: np.random.bytes(4 * count),
+    lambda count: torch.empty(count, dtype=torch.int32, device="cpu").random_().numpy().tobytes(),
+)
 
 
 def iterate_privately(start: Callable[[], Iterator[T]], check_thread: Callable[[], None], *key: KeyPart) -> Iterator[T]:

@@ -1,6 +1,7 @@
 """Splitting a stream that every reader sees whole."""
 
 import itertools
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from .._arguments import TAILS, Tail, integer, length, length_if_any, require_ch
 from .._epochs.clock import Epoch
 from .._frameworks import Reader
 from .._parts import parts_of
+from .._random.generators import depends_on_globals
 from .._ranks import Replica, known_place
 from .._samplers.base import require_a_full_round, share_of
 from .._splits import require_one_split, shares_in
@@ -36,6 +38,17 @@ def shard_chunks(chunks: Iterable[Sequence[T]]) -> Iterator[T]:
         # The turn carries over, or worker 0 would get the spare sample of every chunk.
         first = (first - size) % workers
         del chunk
+
+
+def _in_one_order(items: Iterator[T], epoch: Epoch) -> Iterator[T]:
+    """A shuffle has drawn by its first item, so only that one is watched."""
+    first, has_drawn = depends_on_globals(lambda: list(itertools.islice(items, 1)), "first item", epoch.key)
+    if has_drawn:
+        raise ValueError(
+            "a ShardedStream splits a stream that draws from a global generator, so its readers' orders may differ "
+            "and items would be lost. Wrap that stream in SeededStream(stream, sharded=False)"
+        )
+    return itertools.chain(first, items)
 
 
 class ShardedStream(StreamWrapper, Replica, IterableDataset[T]):
@@ -103,19 +116,24 @@ class ShardedStream(StreamWrapper, Replica, IterableDataset[T]):
 
     def _items(self, epoch: Epoch) -> Iterator[T]:
         worker, workers = worker_and_count()
+        has_other_readers = self.num_replicas > 1 or workers > 1
         for part in parts_of(self.stream):
             if isinstance(part, SeededStream) and part.sharded:
-                part._must_not_draw = self.num_replicas > 1 or workers > 1
-        for position, item in enumerate(self._items_of_rank()):
+                part._must_not_draw = has_other_readers
+        items = read_whole(self._open())
+        # A background thread shares the generators with the trainer, whose draws would pass for the stream's.
+        if has_other_readers and threading.current_thread() is threading.main_thread():
+            items = _in_one_order(items, epoch)
+        for position, item in enumerate(self._items_of_rank(items)):
             if position // self.batch_size % workers == worker:
                 yield item
 
-    def _items_of_rank(self) -> Iterator[T]:
+    def _items_of_rank(self, items: Iterator[T]) -> Iterator[T]:
         rank, replicas = self._find_place()
         padding: list[T] = []
         own: list[T] = []
         count = 0
-        for count, item in enumerate(read_whole(self._open()), 1):
+        for count, item in enumerate(items, 1):
             # Only lower ranks' first items can be this rank's padding.
             if self.tail == "pad" and count <= rank:
                 padding.append(item)
