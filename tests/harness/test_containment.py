@@ -71,7 +71,8 @@ def test_a_fault_is_contained(fault, place, real_path, monkeypatch):
     collective = fault == "skipped collective"
     # A fetch fails in a worker and a collation in the rank, so that both kinds of process meet each fault.
     scenario = Scenario(ranks=1 + collective, workers=int(place == "fetch" and not collective), epochs=1)
-    options = Options(timeout=1.5 if fault in HANGS and not harmless else 60)
+    patience = 0.5 if fault == "endless loop" else 1.5  # A loop that computes gets several times as long.
+    options = Options(timeout=patience if fault in HANGS and not harmless else 60)
     report = investigate(f"{HERE / 'faults.py'}:build", options, [], [scenario])
     if harmless:
         assert (found(report), report.traces[0].completed) == ({}, True), str(report)
@@ -158,6 +159,16 @@ def test_a_batch_that_outlasts_the_timeout_is_no_hang_while_its_samples_come():
             return index
 
     assert record(lambda env: sharded(Slow(12), env, batch_size=12), epochs=1, timeout=2).completed
+
+
+def test_a_step_that_computes_for_longer_than_the_timeout_is_no_hang():
+    def build(env):
+        end = time.process_time() + 2
+        while time.process_time() < end:
+            pass
+        return range(4)
+
+    assert record(build, epochs=1, timeout=1.5).completed
 
 
 SUITE = """

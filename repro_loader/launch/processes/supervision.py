@@ -34,6 +34,7 @@ TICK = 0.1
 _KEPT_OUTPUT = 4000
 _MOST_OUTPUT = 2**20  # on disk
 _NEARLY_FULL = 2**20
+_PATIENCE_WITH_WORK = 5  # Computing may be one long step or an endless loop, so it gets this many time-outs.
 _MOST_FILES = 200  # of those that a run has written, in its record
 
 
@@ -43,26 +44,28 @@ class _IdleClock:
     def __init__(self) -> None:
         self.seconds = 0.0
         self._looked = time.monotonic()
-        self._queued: dict[int, float] = {}
+        self._excused: dict[int, float] = {}
 
     def tick(self, leader: int, progressed: bool) -> None:
         # A longer gap means that the launcher stood still too, as in a suspended machine.
         elapsed, self._looked = min(time.monotonic() - self._looked, 5 * TICK), time.monotonic()
         if progressed:
-            self.seconds, self._queued = 0, {}
+            self.seconds, self._excused = 0, {}
             return
-        before, self._queued = self._queued, _seconds_queued(leader) if self.seconds > 2 * TICK else {}
-        starved = max((seconds - before.get(pid, seconds) for pid, seconds in self._queued.items()), default=0)
-        self.seconds += max(elapsed - starved, elapsed / 20)  # code that spins in many processes must still end
+        before, self._excused = self._excused, _seconds_excused(leader) if self.seconds > 2 * TICK else {}
+        excused = max((seconds - before.get(pid, seconds) for pid, seconds in self._excused.items()), default=0)
+        self.seconds += max(elapsed - excused, elapsed / 20)  # code that spins in many processes must still end
 
 
-def _seconds_queued(leader: int) -> dict[int, float]:
-    """Return how long each process of a run has waited for a core. Only Linux tells."""
-    queued = {}
-    for process in reaping.family_of(leader) if psutil.LINUX else ():
-        with suppress(OSError, IndexError):
-            queued[process.pid] = int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[1]) / 1e9
-    return queued
+def _seconds_excused(leader: int) -> dict[int, float]:
+    """Return for each process of a run its wait for a core, which only Linux tells, and most of its computing."""
+    excused = {}
+    for process in reaping.family_of(leader):
+        with suppress(psutil.Error, OSError, IndexError):
+            times = process.cpu_times()
+            excused[process.pid] = (times.user + times.system) * (1 - 1 / _PATIENCE_WITH_WORK)
+            excused[process.pid] += int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[1]) / 1e9
+    return excused
 
 
 def _is_full(folder: Path) -> bool:
