@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from repro_loader.history.values.digest import dense_parts
+from repro_loader.history.values.digest import dense_parts, without_function_modes
 from repro_loader.history.values.fields import Scope, array_library, children, fields_of, joined
 from repro_loader.history.values.rows import Column, column_of, concatenated
 
@@ -82,10 +82,11 @@ class Text:
 def _integers(value: Any) -> Column | None:
     library = array_library(value)
     if library == "torch":
-        if "int" not in str(value.dtype) or value.ndim not in (1, 2) or value.is_nested or value.is_meta:
-            return None
-        # `numpy()` on the user's own storage would forbid resizing it.
-        return dense_parts(value)[0].clone().numpy()  # type: ignore[no-any-return]
+        with without_function_modes(value):
+            if "int" not in str(value.dtype) or value.ndim not in (1, 2) or value.is_nested or value.is_meta:
+                return None
+            # `numpy()` on the user's own storage would forbid resizing it.
+            return dense_parts(value)[0].clone().numpy()  # type: ignore[no-any-return]
     if library == "numpy":
         return np.asarray(value) if value.dtype.kind in "iu" and value.ndim in (1, 2) else None
     is_numbers = isinstance(value, (list, tuple)) and len(value) > 0 and isinstance(value[0], (int, np.integer))

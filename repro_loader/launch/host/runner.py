@@ -85,6 +85,7 @@ class Runner:
         self._stopped_at: set[str] = set()
         self._knows_imports = False
         self._running: dict[int, _Run] = {}
+        self._spent: list[Path] = []  # the folders of runs that have been read
         self._hanging_experiments: set[type[Perturbation]] = set()
         # Each xdist worker has a server of its own.
         self._side_by_side = max(1, usable_cores() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
@@ -106,6 +107,7 @@ class Runner:
         try:
             if kind is None or issubclass(kind, UsageError):
                 self._cancel()
+                self._remove_spent_folders()
                 for server in list(self._servers.values()):
                     server.wait_until_prepared()
                     client.give_back(self._servers.pop(server.hash_seed))
@@ -252,6 +254,7 @@ class Runner:
 
     def _collect(self) -> tuple[Trace, bool]:
         """Return the next trace, and whether its run must be made again in another kind of sandbox."""
+        self._remove_spent_folders()  # The next runs have been started, so nothing waits for this.
         run = self._running.pop(number := self._next_to_end())
         parts, folders = (
             list(run.ended.values()),
@@ -266,14 +269,17 @@ class Runner:
         if self._job.script:
             leave_out_results(events)
         stacks = {who: stack for part in parts for who, stack in part.stacks.items()}
-        for folder in folders:
-            remove_tree(folder)
+        self._spent += folders
         for failure in (event for event in events if isinstance(event, Failure)):
             if failure.kind == "misuse":
                 raise UsageError(failure.error)
             if not failure.site and stacks:  # a fatal signal leaves a dump and no traceback
                 failure.traceback = "\n".join(f"{who}:\n{stack}" for who, stack in stacks.items())
         return Trace(History(run.scenario, events, max(part.seconds for part in parts), output, groups)), must_redo
+
+    def _remove_spent_folders(self) -> None:
+        while self._spent:
+            remove_tree(self._spent.pop())
 
     def _learn_imports(self, trace: Trace) -> bool:
         """Have the launchers import what the first run did. Return False if it stopped for that, and must be redone."""

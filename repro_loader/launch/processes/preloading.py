@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib.util
 import os
 import signal
@@ -15,6 +14,7 @@ import torch
 
 from repro_loader.history.events import Library
 from repro_loader.launch.processes import reaping
+from repro_loader.launch.processes.forking import settle_memory
 from repro_loader.patching import index_aliases
 from repro_loader.recording.callsite import origin, origin_of
 from repro_loader.recording.devices.visibility import asking_nvml
@@ -96,5 +96,5 @@ def _import(wanted: Sequence[Library], timeout: float) -> bool:
         os.environ.update({} if value is None else {key: value})
     generator_kinds.seeded_by_the_os += imports.unseeded
     index_aliases()
-    gc.freeze()
+    settle_memory()
     return not borrowed and all(origin_of(sys.modules.get(name)) != "user" for name, _ in wanted)

@@ -53,6 +53,8 @@ def family_of(pid: int) -> list[psutil.Process]:
 
 def _descendants(spared: Collection[int | None]) -> list[psutil.Process]:
     """Return this process's descendants, except the children in `spared` and theirs."""
+    if not spared:  # Each list of children costs a look at every process of the machine.
+        return family_of(os.getpid())[1:] if has_children() else []
     return [each for child in psutil.Process().children() if child.pid not in spared for each in family_of(child.pid)]
 
 

@@ -57,10 +57,11 @@ def _reporting_to(host: Any, work: Callable[[], None]) -> int:
 def _serve(host: Any, scratch: Path) -> None:
     gc.disable()  # collections during the import only find that everything is alive
     from repro_loader.launch.processes import reaping
+    from repro_loader.launch.processes.forking import settle_memory
     from repro_loader.launch.processes.launcher import Launcher
 
     _warm_up()
-    gc.freeze()  # a collection in a forked child would copy every page
+    settle_memory()
     gc.enable()
     while not CAN_FORK:
         Launcher(host, scratch).serve()

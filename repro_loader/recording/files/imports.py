@@ -39,10 +39,10 @@ _KEEPING_THE_RANK = (
     "torchmetrics.utilities.prints",
 )
 
-_TICK = 0.1
+_TICK = 0.05
 # An import that lasts this many ticks is left to the launcher. Code outside the project that is not installed either
 # may still be the user's, whose import should be watched in every rank, so it takes more to count as a library.
-_SLOW_TICKS, _SLOW_TICKS_IF_NOT_INSTALLED = 3, 10
+_SLOW_TICKS, _SLOW_TICKS_IF_NOT_INSTALLED = 4, 20
 
 
 def tell_preloaded_libraries(rank: int) -> None:
