@@ -11,6 +11,7 @@ from repro_loader.checks.circumstances import AT_OTHER_WORKER_COUNTS, ON_SEVERAL
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.outcomes import Aside, Blind, Note, Statement, Statements, Violated, violations
 from repro_loader.history.events import Batch, Ignored, OwnWorkers, ProbeFailed, WriteRefused
+from repro_loader.ledger.account import UNREAD
 from repro_loader.settings.names import BY_COUNT
 from repro_loader.wording import counted, listed
 
@@ -28,7 +29,17 @@ def judge(evidence: Evidence, checks: Sequence[Check]) -> list[Statement]:
         statements += _gaps(evidence, check)
     if not evidence.completed:  # Each check's own reason would only hide this one.
         statements = [each for each in statements if isinstance(each, (Violated, Note))]
+    if evidence.plain and evidence.baseline.stops_by_itself:
+        statements = list(map(_with_advice_for_a_script_that_stops, statements))
     return [*(_at_the_scripts_workers(evidence, each) for each in statements), *_remarks(evidence)]
+
+
+def _with_advice_for_a_script_that_stops(statement: Statement) -> Statement:
+    """No option of ours would make it read further."""
+    if not isinstance(statement, Blind):
+        return statement
+    reason = "the script stops before the end of an epoch; let it train on a whole one"
+    return dataclasses.replace(statement, reason=statement.reason.replace(UNREAD, reason))
 
 
 def _about_loader(statement: Statement, number: int, count: int) -> Statement:
@@ -106,7 +117,7 @@ def _remarks(evidence: Evidence) -> Statements:
             yield Note(f"ignore={name!r} matches no field, so it has no effect; the batches have the fields {fields}.")
     if baseline.built.has_set_epoch:
         yield Aside("The harness called set_epoch; a generator function as the target would check your own loop too.")
-    if baseline.truncated:
+    if baseline.truncated and not baseline.stops_by_itself:
         read = counted(max(each.read for each in baseline.epochs[0]), "batch")
         beyond = " Beyond them: indices requested, contents not checked." if baseline.epochs[0][0].listed else ""
         yield Aside(f"The data is long or endless, so each rank read its first {read}; see max_batches=.{beyond}")

@@ -14,6 +14,7 @@ from repro_loader.checks.outcomes import Blind, Held, Statements, Unexamined, Vi
 from repro_loader.checks.shapes import Shapes
 from repro_loader.history.events import Census, Loader, PrivateMemory
 from repro_loader.history.trace import Trace
+from repro_loader.ledger.account import UNREAD
 from repro_loader.settings.limits import CENSUSES
 from repro_loader.settings.perturbations import CountResources
 from repro_loader.settings.profiles import PROFILES
@@ -50,7 +51,7 @@ def _leak(evidence: Evidence) -> Statements:
             continue
         growing = {censuses[0].moment for censuses in _series(trace) if _growth(trace, censuses)}
         if _may_be_stranded(trace) and (not growing or not evidence.plain or evidence.baseline.truncated):
-            yield Blind("leak", "its passes were cut short, and so never got to clean up; raise max_batches=")
+            yield Blind("leak", f"no pass got to clean up, since {UNREAD}")
             continue
         # What each epoch leaves behind, each loader does too, so the epoch is the nearer cause.
         for moment in (each for each in ("epoch", "discarded") if each in growing):

@@ -21,11 +21,13 @@ from repro_loader.history.events import (
     Finished,
     Hang,
     Loader,
+    PassCut,
     Placed,
     Restarted,
     RunEvent,
     Sample,
     Sandboxed,
+    ScriptEnded,
     SectionVisit,
     Yielded,
 )
@@ -123,6 +125,12 @@ class Trace:
     def truncated(self) -> bool:
         """Whether some epoch was not read to its end."""
         return any(end.truncated for end in self.of(EpochEnd))
+
+    @property
+    def stops_by_itself(self) -> bool:
+        """Whether it is a script that left its epochs early, so that its training gets no more than was read."""
+        was_cut = not self.of(ScriptEnded) if self.built.endless else self.of(PassCut)
+        return self.built.kind == "script" and self.truncated and not was_cut
 
     @property
     def is_endless(self) -> bool:

@@ -87,29 +87,24 @@ def pass_length(names: Column) -> int | None:
 class Diff:
     expected: Column
     observed: Column
-    known_tallies: tuple[Tally, Tally] | None = None
-
-    @cached_property
-    def _tallies(self) -> tuple[Tally, Tally]:
-        return self.known_tallies or (Tally.of(self.expected), Tally.of(self.observed))
+    due: Tally  # of the expected names
+    got: Tally  # of the observed ones
 
     @cached_property
     def lost(self) -> Column:
         """Each name as many times as it is short."""
-        due, got = self._tallies
-        return np.repeat(due.names, (due.counts - got.count_of(due.names)).clip(min=0))
+        return np.repeat(self.due.names, (self.due.counts - self.got.count_of(self.due.names)).clip(min=0))
 
     @cached_property
     def repeated(self) -> Column:
         """Each name as many times as it comes too often. One that was not expected may come once."""
-        due, got = self._tallies
-        return np.repeat(got.names, (got.counts - due.count_of(got.names).clip(min=1)).clip(min=0))
+        surplus = self.got.counts - self.due.count_of(self.got.names).clip(min=1)
+        return np.repeat(self.got.names, surplus.clip(min=0))
 
     @cached_property
     def new(self) -> Column:
         """The names that were not expected."""
-        due, got = self._tallies
-        return np.compress(due.count_of(got.names) == 0, got.names)
+        return np.compress(self.due.count_of(self.got.names) == 0, self.got.names)
 
     @property
     def surplus(self) -> int:
@@ -119,12 +114,12 @@ class Diff:
     @property
     def kept(self) -> Column:
         """The observed rows whose samples were expected."""
-        return np.flatnonzero(self._tallies[0].count_of(self.observed))
+        return np.flatnonzero(self.due.count_of(self.observed))
 
     @property
     def moved(self) -> bool:
         """Whether the samples that both have come in another order."""
-        expected, observed = self.expected[self._tallies[1].count_of(self.expected) > 0], self.observed[self.kept]
+        expected, observed = self.expected[self.got.count_of(self.expected) > 0], self.observed[self.kept]
         length = min(len(expected), len(observed))
         return not np.array_equal(expected[:length], observed[:length])
 
@@ -140,7 +135,7 @@ class Diff:
 
 
 def diff(expected: Column, observed: Column) -> Diff:
-    return Diff(expected, observed)
+    return Diff(expected, observed, Tally.of(expected), Tally.of(observed))
 
 
 def begin_alike(one: Column, other: Column) -> bool:

@@ -110,7 +110,7 @@ class Samples(Entry):
     # Counting
 
     def against(self, due: Samples) -> Account:
-        change, size = Diff(due.units, self.units, (due.tally, self.tally)), due.size or len(due)
+        change, size = Diff(due.units, self.units, due.tally, self.tally), due.size or len(due)
         # What the other run dropped from its last batch may turn up here, and may equal another sample.
         dropped = due.tail - 1 if due.table.may_have_dropped else 0
         repeated = max(0, len(change.repeated) - (dropped if due.repeats else 0))

@@ -9,7 +9,7 @@ from repro_loader.history.events import Source
 from repro_loader.history.passes import View
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import INDEX, Column, Rows
-from repro_loader.ledger.account import Account, Bounds, Entry
+from repro_loader.ledger.account import UNREAD, Account, Bounds, Entry
 from repro_loader.ledger.alignment import Alignment, Span
 from repro_loader.ledger.contract import with_slack
 from repro_loader.ledger.diff import among, distinct
@@ -21,7 +21,6 @@ from repro_loader.wording import listed
 
 _MOST_FOREIGN = 0.9  # of the delivered tokens, for the source to be theirs
 _NAMED = 8
-_UNREAD = "only a prefix was compared with the source; raise max_batches= to read it all"
 
 
 def account_against(reading: Trace, ledger: Ledger) -> Account:
@@ -36,7 +35,7 @@ def account_against(reading: Trace, ledger: Ledger) -> Account:
     # One reader with no last batch to drop has no reason to lose a sample.
     may_drop = got.noise or got.table.may_have_dropped or len(got.table.passes) > 1
     account = with_slack(account, got, ledger.policy if may_drop else "exact")
-    return account if got.closed else account.but(lost=Bounds(0, account.lost.high, _UNREAD))
+    return account if got.closed else account.but(lost=Bounds(0, account.lost.high, UNREAD))
 
 
 def _texts(source: Source, ledger: Ledger) -> tuple[Tokens, Tokens] | None:

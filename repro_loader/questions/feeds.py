@@ -7,7 +7,7 @@ from bisect import bisect_left
 import msgspec
 import numpy as np
 
-from repro_loader.history.events import OptimizerStep, PassCut, ScriptEnded, Step
+from repro_loader.history.events import OptimizerStep, Step
 from repro_loader.history.passes import Pass, View
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import INDEX, KEY, Column, Rows, column_of, scrambled
@@ -59,12 +59,6 @@ class Feed(msgspec.Struct):
         return msgspec.structs.replace(self, epochs=epochs)
 
 
-def is_all_that_training_gets(trace: Trace, each: Pass) -> bool:
-    """A script may leave an epoch early by itself, which is not the harness reading a prefix."""
-    was_cut = not trace.of(ScriptEnded) if trace.built.endless else bool(trace.of(PassCut))
-    return each.whole or (trace.built.kind == "script" and not was_cut)
-
-
 def steps_of(trace: Trace, rank: int) -> list[list[int]]:
     """Return for each epoch the optimizer step of each batch, from 1. With no optimizer, each batch is a step."""
     updates = [event.time for event in trace.of(OptimizerStep) if event.rank == rank]
@@ -79,7 +73,7 @@ def steps_of(trace: Trace, rank: int) -> list[list[int]]:
             own.append(step)
         steps.append(own)
         # The user's run takes the rest too.
-        if own and not is_all_that_training_gets(trace, each) and (length := each.steps or each.declared):
+        if own and not (each.whole or trace.stops_by_itself) and (length := each.steps or each.declared):
             step += round((length - len(own)) * len(set(own)) / len(own))
     return steps
 
@@ -128,7 +122,7 @@ def feed_of(stream: str, trace: Trace) -> Feed:
         order = listed.rows.columns[INDEX] if listed and INDEX in rows.columns else None
         own = column_of(steps[each.rank][each.epoch])
         shown = {row: rows.values(row) for row in range(min(rows.count, max(rows.shown, default=0) + 1))}
-        whole = is_all_that_training_gets(trace, each)
+        whole = each.whole or trace.stops_by_itself
         return Part(each.rank, whole, own, sizes, _digests(batches), _digests(rows), order, shown, batches.shown)
 
     epochs = [list(map(part, passes)) for passes in trace.epochs]

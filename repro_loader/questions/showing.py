@@ -18,7 +18,7 @@ from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import INDEX, KEY, number_for, readable
 from repro_loader.launch.host.runner import Progress
 from repro_loader.questions.answers import Answer, labelled
-from repro_loader.questions.feeds import is_all_that_training_gets, samples_of, steps_of, view_of
+from repro_loader.questions.feeds import samples_of, steps_of, view_of
 from repro_loader.questions.overview import overview_of
 from repro_loader.questions.subjects import CannotTell, Subject, as_target, title_of, why_it_failed
 from repro_loader.search.model_choice import has_moved_the_seed
@@ -167,7 +167,7 @@ def _as_far_as(subject: Subject, base: Scenario, step: int) -> Trace:
         trace = _training(subject, scenario)
         steps = [[each for epoch in steps_of(trace, rank) for each in epoch] for rank in range(scenario.ranks)]
         earlier, reached = reached, min(max(own, default=0) for own in steps)
-        is_whole = all(is_all_that_training_gets(trace, each) for each in trace.passes)
+        is_whole = trace.stops_by_itself or all(each.whole for each in trace.passes)
         if reached > step or (reached == step and is_whole):
             return trace
         has_ended = reached == earlier or len(trace.epochs) < scenario.epochs if is_whole else scenario.epochs > 1

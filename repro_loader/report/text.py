@@ -10,7 +10,8 @@ from repro_loader.report.lines import plain, wrapped
 from repro_loader.report.results import Results
 from repro_loader.wording import counted
 
-_ESSENTIAL = ("shard-overlap", "missing-samples", "nondeterministic", "repeated-epoch")
+# Where these went unchecked, that is said before any note.
+_FOREMOST = ("shard-overlap", "missing-samples", "nondeterministic", "repeated-epoch")
 _MOST_GAPS = 3  # With what was examined and the verdict, a clean check takes five lines.
 _MOST_NAMES = 7
 
@@ -83,9 +84,9 @@ def _examined(report: Results) -> Iterator[str]:
 
 
 def _unchecked(report: Results, verbose: bool) -> dict[str, list[str]]:
-    """Return the names for each reason, those with an essential check first."""
+    """Return the names for each reason, those with a foremost check first."""
     reasons: dict[str, list[str]] = {}
-    for check in sorted(report.checks, key=lambda check: check.name not in _ESSENTIAL):
+    for check in sorted(report.checks, key=lambda check: check.name not in _FOREMOST):
         if check.status == "not-checked" and (check.applies or verbose):
             reasons.setdefault(check.reason, []).append(check.name)
     return reasons
@@ -105,8 +106,8 @@ def _in_full(report: Results, verbose: bool) -> Iterator[str]:
 def _in_brief(report: Results) -> Iterator[str]:
     """Yield the gaps that matter most. The last line names the others."""
     gaps = [(f"not checked: {_named(names)}: {why}", names) for why, names in _unchecked(report, False).items()]
-    essential = sum(names[0] in _ESSENTIAL for _, names in gaps)
-    gaps[essential:essential] = [(f"note: {note}", []) for note in report.notes if note not in report._asides]
+    foremost = sum(names[0] in _FOREMOST for _, names in gaps)
+    gaps[foremost:foremost] = [(f"note: {note}", []) for note in report.notes if note not in report._asides]
     shown = gaps if len(gaps) <= _MOST_GAPS else gaps[: _MOST_GAPS - 1]
     yield from (line for line, _ in shown)
     if rest := [names for _, names in gaps[len(shown) :]]:

@@ -25,7 +25,7 @@ def test_what_the_dataset_never_had_is_missing():
 
 def test_a_prefix_proves_nothing():
     endless = against(range(15), run(max_batches=30), share=lambda at, values: values * 10, stream=True)
-    assert "compared with the source" in endless.why_unchecked(NAME)
+    assert "only a prefix" in endless.why_unchecked(NAME)
 
 
 def test_a_source_that_was_not_read_proves_nothing():

@@ -196,7 +196,8 @@ def test_uneven_ranks_are_no_fault_where_the_loop_evens_them_out():
     assert check_script(UNEVEN, arguments=["join"]).is_clean(*COVERAGE)
     stopping = check_script(UNEVEN, arguments=["stop"])
     assert stopping.is_clean("nondeterministic")
-    assert "missing-samples" not in stopping.passed
+    assert stopping.reasons["missing-samples"].startswith("the script stops before the end of an epoch")
+    assert "max_batches" not in json.dumps([stopping.reasons, stopping.notes])
 
 
 LONG = """
