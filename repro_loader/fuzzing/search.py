@@ -100,7 +100,7 @@ class Search:
             epochs=st.just(self._plain.epochs),
             **parts,
         )
-        fixed = {name: getattr(self._plain, name) for name in ("seeding", "extent", "fuzzing")}
+        fixed = {name: getattr(self._plain, name) for name in ("seeding", "extent", "fuzzing", "spares_dataset")}
         return st.builds(lambda scenario, drawn: scenario.but(**fixed, params=drawn), scenarios, values_of(self._drawn))
 
     def _note(self, outcome: Outcome) -> None:

@@ -18,11 +18,12 @@ from repro_loader.errors import UsageError
 from repro_loader.fuzzing.parameters import strategies_for
 from repro_loader.fuzzing.search import Search, draw, values_of
 from repro_loader.fuzzing.trials import FUZZED, NAMES, Outcome, OutOfBudget, Trials
-from repro_loader.history.events import Built, Parameters
+from repro_loader.history.events import Built, Failure, Parameters
 from repro_loader.history.trace import Trace
 from repro_loader.launch.host.runner import Progress, Runner
 from repro_loader.launch.targets.job import name_of
 from repro_loader.report.model import Report
+from repro_loader.search.planning import failure_after_our_set_epoch, note_of_sparing
 from repro_loader.search.reporting import make_report
 from repro_loader.settings.options import Options
 from repro_loader.settings.parsing import checked, whole
@@ -64,13 +65,16 @@ def fuzz(
         only_indices = scout.built.kind == "sampler" or bool(options.virtual_ranks)
         needs_more = scout.truncated or scout.built.state or options.replicas != 1 or options.key or options.invariant
         virtual = bool(options.virtual_ranks) or (only_indices and not needs_more)
+        notes: list[Statement] = []
+        if not only_indices and (failure := _failure_that_we_cause(runner, scout, plain.epochs)):
+            plain, notes = plain.but(spares_dataset=True), [note_of_sparing(failure)]
         trials = Trials(target, options, runner, examples or math.inf, deadline, progress, virtual)
         search = Search(trials, drawn, plain.but(fuzzing=True), uses_workers=not only_indices)
-        saved = {value: _saved_example(value, drawn) for value in (database.fetch(key) if database else ())}
+        saved = {value: _saved_example(value, drawn, plain) for value in (database.fetch(key) if database else ())}
         search.run(list(filter(None, saved.values())), examples or (10**9 if seconds else _USUAL_EXAMPLES[virtual]))
         outcome, rate = _confirm(trials, search.shrinker.best, search.shrinker.name) if search.shrinker else (None, "")
     ranks = "virtual" if trials.is_virtual else f"real ({counted(trials.runs, 'run')})"
-    notes: list[Statement] = [Note(f"Tried {counted(trials.tried, 'example')}; the ranks were {ranks}.")]
+    notes.insert(0, Note(f"Tried {counted(trials.tried, 'example')}; the ranks were {ranks}."))
     if outcome and not search.complete:
         notes.append(Note("The budget ended before shrinking did, so a smaller setup may fail too."))
     said = outcome.statements if outcome else search.statements.values()
@@ -103,9 +107,18 @@ def _scout_with_values(runner: Runner, scout: Trace, drawn: dict[str, Any]) -> T
     return scout
 
 
-def _saved_example(value: bytes, drawn: dict[str, Any]) -> Scenario | None:
+def _failure_that_we_cause(runner: Runner, scout: Trace, epochs: int) -> Failure | None:
+    if not (scout.completed and scout.built.has_set_epoch):
+        return None
+    longer = scout.scenario.without(Scout).but(epochs=epochs)
+    failure = failure_after_our_set_epoch(next(iter(runner.run([longer])), None))
+    spared = runner.run([longer.but(spares_dataset=True)] if failure else [])
+    return failure if any(trace.completed for trace in spared) else None
+
+
+def _saved_example(value: bytes, drawn: dict[str, Any], plain: Scenario) -> Scenario | None:
     with suppress(UsageError):
-        example = Replay.decode(value.decode(errors="replace")).scenarios[0]
+        example = Replay.decode(value.decode(errors="replace")).scenarios[0].but(spares_dataset=plain.spares_dataset)
         return example if [name for name, _ in example.params] == list(drawn) else None
     return None
 

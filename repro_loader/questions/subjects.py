@@ -14,6 +14,7 @@ from repro_loader.history.events import Failure, Hang, OwnWorkers
 from repro_loader.history.trace import Trace
 from repro_loader.launch.host.runner import Progress, Runner
 from repro_loader.launch.targets.job import name_of
+from repro_loader.search.planning import failure_after_our_set_epoch
 from repro_loader.search.script_runs import ScriptRuns
 from repro_loader.search.surveying import survey
 from repro_loader.settings.options import Options
@@ -97,11 +98,15 @@ class Subject(ExitStack):
                 key: (each.run, {s.name: trace for s, trace in each.training.items()}) for key, each in made.items()
             }
         else:
-            runs = {trace.scenario: (trace, {"": trace}) for trace in self._runner.run(scenarios)}
-            lacking = [key for key, (trace, _) in runs.items() if any(not each.kind for each in trace.of(Failure))]
-            for trace in self._runner.run(each.but(simulate=True) for each in lacking):  # It may need CUDA.
-                runs |= {trace.scenario.but(simulate=False): (trace, {"": trace})} if trace.completed else {}
+            traces = {each.scenario: self._rescued(each) for each in self._runner.run(scenarios)}
+            runs = {key: (trace, {"": trace}) for key, trace in traces.items()}
         return [_outcome(*runs[each]) if each in runs else "the runs were ended" for each in scenarios]
+
+    def _rescued(self, trace: Trace) -> Trace:
+        """A target may have failed only for lack of CUDA, or because of our call of `set_epoch`."""
+        others = [trace.scenario.but(simulate=True)] if any(not each.kind for each in trace.of(Failure)) else []
+        others += [trace.scenario.but(spares_dataset=True)] if failure_after_our_set_epoch(trace) else []
+        return next((each for each in self._runner.run(others) if each.completed), trace)
 
     def run(self, scenario: Scenario) -> Streams:
         if isinstance(outcome := self.attempt([scenario])[0], str):

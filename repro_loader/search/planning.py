@@ -92,21 +92,15 @@ class Matrix:
         if self._options.budget:
             yield from self._most_telling(shapes, extents)
         yield shapes
-        if failure := self._failure_after_our_set_epoch(shapes[0]):
+        if failure := failure_after_our_set_epoch(self.evidence.tried(shapes[0])):
             yield (spared := [each.but(spares_dataset=True) for each in shapes])[:1]
             is_our_doing = bool(self.evidence.find(spared[0]))
             for each in shapes if is_our_doing else spared:
                 self.evidence.withdraw(each)
             if is_our_doing:
-                self.notes.append(Note(f"The dataset's set_epoch was not called, since it then fails: {failure.error}"))
+                self.notes.append(note_of_sparing(failure))
                 yield (shapes := spared)
         yield self._variations(shapes, extents)
-
-    def _failure_after_our_set_epoch(self, smallest: Scenario) -> Failure | None:
-        """The scout has got through one epoch. A user who never calls a library's `set_epoch` may get through all."""
-        trace = self.evidence.tried(smallest)
-        failures = trace.of(Failure) if trace and trace.built.has_set_epoch else []
-        return next((each for each in failures if each.raised_at and not each.site), None)
 
     def _most_telling(self, shapes: list[Scenario], extents: Extents) -> Iterator[Step]:
         """Most faults show in the smallest run, in one with both ranks and workers, or in a variation of those two."""
@@ -163,6 +157,16 @@ class Matrix:
             if not modest or count == ranks[-1]:
                 shapes.add((count, fitting[-1]))
         return sorted(shapes)
+
+
+def failure_after_our_set_epoch(trace: Trace | None) -> Failure | None:
+    """A scout has got through one epoch. A user who never calls a library's `set_epoch` may get through all."""
+    failures = trace.of(Failure) if trace and trace.built.has_set_epoch else []
+    return next((each for each in failures if each.raised_at and not each.site), None)
+
+
+def note_of_sparing(failure: Failure) -> Note:
+    return Note(f"The dataset's set_epoch was not called, since it then fails: {failure.error}")
 
 
 def _may_lack_devices(trace: Trace) -> bool:

@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from torch.utils.data import DataLoader
 
 from repro_loader.launch.host import sandboxes
 from repro_loader.sandbox.real_folders import sharing_folders
@@ -32,3 +33,22 @@ def project(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setenv("PYTHONHASHSEED", "1")
     return folder
+
+
+@pytest.fixture
+def with_one_epoch(tmp_path, monkeypatch):
+    """Put a stream that fails after `set_epoch(1)` into a folder of some name, and return a target that loads it."""
+
+    def install(folder):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "one_epoch.py").write_text(
+            "from torch.utils.data import IterableDataset\n"
+            "class Stream(IterableDataset):\n"
+            "    epoch = 0\n"
+            "    def set_epoch(self, epoch): self.epoch = epoch\n"
+            "    def __iter__(self): return iter([range(24)][self.epoch])\n"
+        )
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        return lambda env: DataLoader(__import__("one_epoch").Stream(), 4, num_workers=env.num_workers)
+
+    return install

@@ -175,3 +175,8 @@ def test_annotations_say_what_is_drawn():
 def test_misuse_is_named(keywords, message):
     with pytest.raises(UsageError, match=message):
         fuzz(last_batch_of_one, **keywords)
+
+
+@pytest.mark.parametrize(("folder", "expected"), [("site-packages", {}), ("mine", {"crash": "error"})])
+def test_our_call_of_a_librarys_set_epoch_is_no_crash_of_the_users(folder, expected, with_one_epoch):
+    assert found(fuzz(with_one_epoch(folder), ranks=1, workers=0, examples=2)) == expected

@@ -12,7 +12,16 @@ import torch.distributed as dist
 from harness_parts import Rows, Stream, check_named, found, judge, sharded
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, Subset
 
-from repro_loader import CheckFailed, NotChecked, UsageError, assert_exclusive, assert_sharded, check, record
+from repro_loader import (
+    CheckFailed,
+    NotChecked,
+    UsageError,
+    assert_exclusive,
+    assert_sharded,
+    check,
+    record,
+    show,
+)
 from repro_loader.history.events import Batch
 from repro_loader.history.values.digest import describe
 
@@ -220,20 +229,13 @@ def test_misuse_is_an_error_of_its_own(target, options, message):
 
 
 @pytest.mark.parametrize(("folder", "expected"), [("site-packages", "shard-overlap"), ("mine", "crash")])
-def test_our_call_of_a_librarys_set_epoch_is_no_crash_of_the_users(folder, expected, tmp_path, monkeypatch):
-    (tmp_path / folder).mkdir()
-    (tmp_path / folder / "one_epoch.py").write_text(
-        "from torch.utils.data import IterableDataset\n"
-        "class Stream(IterableDataset):\n"
-        "    epoch = 0\n"
-        "    def set_epoch(self, epoch): self.epoch = epoch\n"
-        "    def __iter__(self): return iter([range(24)][self.epoch])\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path / folder)
-
-    def build(env):
-        return DataLoader(__import__("one_epoch").Stream(), 4, num_workers=env.num_workers)
-
+def test_our_call_of_a_librarys_set_epoch_is_no_crash_of_the_users(folder, expected, with_one_epoch):
+    build = with_one_epoch(folder)
     report = judge(build, "coverage", ranks=1)
     assert found(report) == {expected: "error"}
     assert any("set_epoch was not called" in note for note in report.notes) == (expected != "crash")
+
+
+def test_show_spares_a_librarys_dataset_our_call_of_set_epoch(with_one_epoch):
+    samples = show(with_one_epoch("site-packages"), step=7, ranks=1).to_json()["samples"]
+    assert [each["epoch"] for each in samples] == [1] * 4
