@@ -164,6 +164,10 @@ class Step(Event):
     backward: bool  # it computed gradients
 
 
+class Replayed(Event):
+    """After a pass was over, the model was given its first inputs again, with no other pass in between."""
+
+
 class OptimizerStep(RunEvent):
     pass
 

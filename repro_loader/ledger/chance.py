@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 # How often one such test may accuse a correct pipeline. A check makes dozens of them and a suite thousands.
 ERROR_RATE = 1e-6
@@ -38,6 +39,12 @@ def log_chance_of_no_repeat(draws: int, population: int) -> float:
 def log_chance_of_no_gap(draws: int, population: int) -> float:
     """Return at most how likely draws with replacement are to reach everything. Equal weights are the best case."""
     return population * math.log1p(-((1 - 1 / population) ** draws))
+
+
+def log_chance_of_these_counts(counts: Sequence[int]) -> float:
+    """Return at most how likely draws with replacement are to give each item so often, whatever the weights."""
+    draws = sum(counts)
+    return math.lgamma(draws + 1) + sum(count * math.log(count / draws) - math.lgamma(count + 1) for count in counts)
 
 
 def log_chance_of_one_order(items: int) -> float:

@@ -52,22 +52,28 @@ def _repeats_by_choice(entry: Samples) -> bool:
 
 
 def _reach_the_same_samples(epochs: list[Samples]) -> bool:
-    """Tell whether every epoch has the same samples, in too few deliveries for that to be luck."""
+    """Tell whether every epoch has the same samples, in too few deliveries or too evenly for that to be luck."""
     samples = distinct(epochs[0].names)
     if not all(np.array_equal(distinct(each.names), samples) for each in epochs):
         return False
     # Unless the dataset has just so many, the first epoch only says which samples there are.
     tests = epochs if epochs[0].dataset_size == len(samples) else epochs[1:]
     log_chance = sum(chance.log_chance_of_no_gap(len(each), len(samples)) for each in tests)
+    # Draws would not give each sample equally often again, in another order.
+    changes = [diff(epochs[0].names, each.names) for each in epochs[1:]]
+    if changes and all(each.moved and not each.surplus for each in changes):
+        log_chance = min(log_chance, chance.log_chance_of_these_counts(epochs[0].tally.counts.tolist()))
     return chance.is_too_rare(log_chance) or epochs[0].one_pass() is not None
 
 
-def owed(entry: Samples, policy: str) -> Samples:
+def owed(entry: Samples, policy: str, contract: Contract) -> Samples:
     """Return the samples that an epoch of the smallest run shows to be due. Only one reader's repeats can be copies."""
     is_a_set = entry.identity.reliable and (entry.identity.is_exact or not entry.own_repeats)
     due = entry.each_once() if is_a_set else dataclasses.replace(entry)
-    # Under `auto` a sampler may keep to a part of its dataset. Any other policy speaks of all of it.
-    if (size := entry.dataset_size) and (policy != "auto" or size - len(due) < entry.tail):
+    size = entry.dataset_size or 0
+    # Under `auto` a sampler may keep to a part of its dataset, unless it fills that part up to the length of the whole.
+    fills_up = contract is Contract.PADDED and 0 <= size - len(entry) < (entry.tail if entry.table.drop_last else 1)
+    if size and (policy != "auto" or size - len(due) < entry.tail or fills_up):
         due.size = size
     return due
 

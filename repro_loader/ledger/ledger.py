@@ -15,13 +15,15 @@ from functools import cache, cached_property
 from typing import cast
 
 from repro_loader.history.events import MODEL_INPUTS, PassOf, RankDraws, Seeds
+from repro_loader.history.passes import View
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import INDEX
 from repro_loader.ledger.account import NONE, UNKNOWN, UNREAD, Account, Basis, Bounds, Entry
 from repro_loader.ledger.contract import Contract, contract_of, owed, padding_for, with_slack
-from repro_loader.ledger.diff import diff
+from repro_loader.ledger.diff import diff, until_repeat
 from repro_loader.ledger.identity import Identity
 from repro_loader.ledger.samples import Samples
+from repro_loader.ledger.table import Reader
 from repro_loader.ledger.tokens import Cutting, Tokens
 from repro_loader.ledger.views import is_drawn_from
 
@@ -108,7 +110,7 @@ class Ledger:
         """Return None if the reference has not shown all the data."""
         if not (usual := self.usual(epoch)).closed:
             return self.one_pass
-        return owed(usual, self.policy) if isinstance(usual, Samples) else usual
+        return owed(usual, self.policy, self.contract) if isinstance(usual, Samples) else usual
 
     # Accounts
 
@@ -118,7 +120,15 @@ class Ledger:
         is_as_usual = account.basis is Basis.EPOCH and account.repeated.high <= account.may_repeat.high
         if account.has_overlap or is_as_usual or not is_in_doubt:
             return account
-        return account.but(twins=self.samples(trace, epoch).twins(self.samples(self.reference, 0)))
+        got, usual = self.samples(trace, epoch), self.samples(self.reference, 0)
+        return account.but(twins=got.twins(usual) or self._twins_behind_a_wrapper(trace, got, usual))
+
+    def _twins_behind_a_wrapper(self, trace: Trace, got: Samples, usual: Samples) -> tuple[Reader, Reader] | None:
+        """Where a wrapper regroups a stream, only the fetches show its workers. It must also hand on their repeats."""
+        if got.table.stream_workers < 2 or not len(got) or 2 * until_repeat(got.shares[0]) >= until_repeat(usual.names):
+            return None
+        fetched, first_rank = Identity(View.FETCHED), got.table.passes[:1]
+        return Samples.of(fetched, trace, 0, first_rank).twins(Samples.of(fetched, self.reference, 0))
 
     def _count(self, trace: Trace, epoch: int) -> Account:
         got, usual, due = self.entry(trace, epoch), self.usual(epoch), self.due(epoch)

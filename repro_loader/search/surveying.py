@@ -22,6 +22,7 @@ from repro_loader.history.events import (
     LargeModel,
     PassCut,
     PassOf,
+    Replayed,
     ScriptEnded,
     ScriptStopped,
     StartsRanks,
@@ -232,7 +233,7 @@ def _is_distributed(made: ScriptTrace) -> bool:
 
 def _needs_no_loop(runs: ScriptRuns, real: ScriptTrace, trial: Scenario) -> bool:
     """Tell whether the script gives the same epochs when the harness reads all but the first batch of each."""
-    if any(map(_leaves_early, real.training.values())):
+    if any(_leaves_early(trace) or trace.of(Replayed) for trace in real.training.values()):
         return False
     drained = next(iter(runs.make([trial])), None)
     runs.runner.hung = False

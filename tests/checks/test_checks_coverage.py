@@ -700,3 +700,20 @@ def test_a_stream_that_draws_with_replacement_is_not_held_to_a_policy():
     pipeline = Pipeline(with_replacement, 48, stream=True, shuffle=lambda at: 0, noise=noise)
     result = checked("coverage", pipeline, run(), run(2), ranks=(1, 2), coverage="exact")
     assert (result.found, "drawn at random" in result.why_unchecked("missing-samples")) == ({}, True)
+
+
+def enlarged(modulus):
+    """Each epoch shuffles five copies of the indices together."""
+    return Pipeline(lambda at, values: dealt(at, [n % modulus(at) for n in shuffled(range(120), at.epoch)]), size=24)
+
+
+def test_a_sampler_that_gives_each_sample_equally_often_owes_them_all():
+    runs = run(epochs=2), run(2, epochs=2)
+    assert coverage(enlarged(lambda at: 24), *runs).passed(*NAMES)
+    coverage(enlarged(lambda at: 24 // at.ranks), *runs).only("missing-samples", "12 of the 24 samples")
+
+
+@pytest.mark.parametrize(("length", "expected"), [(100, {"missing-samples": "warning"}), (90, {})])
+def test_a_part_that_is_repeated_up_to_the_length_of_the_whole_dataset_warns(length, expected):
+    pipeline = Pipeline(lambda at, values: dealt(at, [n % 64 for n in shuffled(range(length), at.epoch)]), size=100)
+    assert coverage(pipeline, run(epochs=2), run(2, epochs=2)).found == expected

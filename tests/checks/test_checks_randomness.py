@@ -32,6 +32,13 @@ def test_streams_that_follow_seed_epoch_and_reader_or_sample_pass(noise):
     assert randomness(pipeline, run(epochs=2), run(epochs=2, seed=1), run(2, 2, epochs=2)).passed(*NAMES)
 
 
+def test_fresh_noise_says_nothing_of_an_order_that_cannot_be_followed():
+    def part(**others):
+        return randomness(noisy(OWN, stream=True, **others), run(epochs=2)).verdict.checks["repeated-epoch"].part
+
+    assert (part(), "not on the order" in part(fields=lambda at, value: {})) == ("", True)
+
+
 def test_a_pipeline_that_draws_nothing_is_not_checked():
     result = randomness(Pipeline(), run(1, 1, epochs=2), run(1, 1, epochs=2, seed=1))
     assert list(map(result.why_unchecked, NAMES)) == [

@@ -74,3 +74,11 @@ def test_where_every_read_fails_only_empty_samples_are_known_to_be_wrong():
 def test_with_too_few_clean_reads_nothing_is_checked():
     assert "nearly every read" in closeup(read, lambda index: read(index, errors=[DAMAGED]), 20).why_unchecked(NAME)
     assert judged("quality", trace()).why_unchecked(NAME) == "no DataLoader loaded samples one by one"
+
+
+def test_a_cache_that_misses_in_the_same_reads_is_not_named_as_the_cause():
+    missed = events.Swallowed("KeyError", "data.py:4", "data.py:5", "")
+    result = closeup(
+        lambda index: read(index, "grey", [missed, DAMAGED]), lambda index: read(index, errors=[missed][: index < 30])
+    )
+    assert "OSError: damaged" in result.only(NAME, severity="warning").witness[0]

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import deque
+from operator import itemgetter
 
 import pytest
 import torch
@@ -112,3 +113,26 @@ def test_a_pass_on_the_start_of_an_endless_stream_says_so():
         "not-checked",
     )
     assert "on the first 16 batches of an endless stream" in str(report).splitlines()[-1]
+
+
+@pytest.mark.parametrize("is_sharded", [True, False])
+def test_workers_that_are_copies_show_behind_a_wrapper_that_regroups_an_endless_stream(is_sharded):
+    def build(env):
+        def make(reader, team):
+            passes = (random.Random(number).sample(range(90), 90) for number in itertools.count())
+            samples = ({"name": f"{each}.jpg", "is_wide": each % 2} for order in passes for each in order)
+            return itertools.islice(samples, reader, None, team) if is_sharded else samples
+
+        class Grouped:
+            def __iter__(self):
+                groups = [], []
+                for sample in DataLoader(Stream(make), num_workers=env.num_workers, collate_fn=itemgetter(0)):
+                    (group := groups[sample["is_wide"]]).append(sample)
+                    if len(group) == 4:
+                        yield group[:]
+                        group.clear()
+
+        return Grouped()
+
+    report = judge(build, "coverage", ranks=1, max_batches=70)
+    assert found(report) == ({} if is_sharded else {"shard-overlap": "error"})

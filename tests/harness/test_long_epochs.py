@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 
 import pytest
 import torch
@@ -114,3 +115,13 @@ def test_large_splits_are_compared_by_their_indices():
     assert assert_disjoint(lambda: part(0, 1), lambda: part(1, 1), **options).ok
     with pytest.raises(CheckFailed, match=r"have 1\d{4} samples in common"):
         assert_disjoint(lambda: part(0, 1), lambda: part(1, 2), **options)
+
+
+class MadeFromItsIndex(Rows):
+    def __getitem__(self, index):
+        return random.Random(index).random()
+
+
+def test_data_that_is_drawn_from_its_index_is_no_error_where_prefixes_have_few_samples_in_common():
+    report = judge(lambda env: sharded(MadeFromItsIndex(100_000), env, 16), "randomness")
+    assert found(report) == {"repeated-epoch": "warning"}

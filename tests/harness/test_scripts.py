@@ -387,3 +387,44 @@ def test_copies_that_differ_are_ranks_only_if_they_ask_which_they_are(asks):
             model(batch).sum().backward()
     """
     assert {run["ranks"] for run in check_script(body).plain_runs} == ({1, 2} if asks else {1})
+
+
+STEPS = """
+    import itertools, random
+    torch.manual_seed(0)
+    model, rows, how = torch.nn.Linear(1, 1), list(POINTS), sys.argv[1]
+    if how == "shuffled once":
+        random.Random(0).shuffle(rows)
+    loader = DataLoader(rows, 4, shuffle=how not in ("in order", "shuffled once"))
+    def anew():
+        while True:
+            yield from loader
+    batches = anew() if how in ("anew", "shuffled once") else itertools.cycle(list(loader) if how == "list" else loader)
+    for step in range(60 if how in ("anew", "shuffled once") else 10**9):
+        batch = next(batches)
+        for _ in range(2):
+            model(batch + torch.randn(1) * (how == "noisy")).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "severity"),
+    [
+        ("anew", None),
+        ("cycle", "error"),
+        ("list", "warning"),
+        ("shuffled once", "warning"),
+        ("in order", None),
+        ("noisy", None),
+    ],
+)
+def test_a_script_that_replays_its_first_epoch_is_ended_and_reported(how, severity):
+    result = check_script(STEPS, "--ranks=1", arguments=[how])
+    expected = {"repeated-epoch": severity} if severity else {}
+    assert {name: each["severity"] for name, each in result.found.items()} == expected
+    assert ("repeated-epoch" in result.passed) == (how == "anew")
+
+
+def test_a_replay_beyond_an_epoch_that_is_too_long_to_read_warns():
+    finding = check_script(STEPS, "--ranks=1", "--max-batches=6", arguments=["cycle"]).found["repeated-epoch"]
+    assert (finding["severity"], "more than one epoch" in finding["message"]) == ("warning", True)

@@ -24,6 +24,7 @@ class Pair:
 SHAPES = {
     "a tensor": lambda ids: torch.tensor(ids)[:, None] * torch.ones(3),
     "a tuple of arrays": lambda ids: (np.array(ids) / 2, np.array(ids) % 2),
+    "five fields of one type": lambda ids: tuple(torch.tensor(ids)[:, None].repeat(1, n) for n in (4, 2, 4, 1, 1)),
     "a list of tensors": lambda ids: [torch.tensor(ids).bfloat16()[:, None], torch.tensor(ids) % 2],
     "text and a scalar": lambda ids: {
         "text": [f"line {n}" for n in ids],
@@ -168,3 +169,16 @@ def test_the_witness_of_an_endless_overlap_names_both_ranks():
 
     (finding,) = judge(build, "coverage", ranks="1,2", workers=0).findings
     assert finding.witness[0] == "sample 0 came from rank 0 (batch 0), rank 1 (batch 0)"
+
+
+@pytest.mark.parametrize(("written", "expected"), [(5000, {}), (2000, {"dominant-sample": "warning"})])
+def test_a_replay_buffer_must_draw_only_rows_that_were_written(written, expected):
+    def build(env):
+        fields = [torch.zeros(5000, width) for width in (4, 2, 4, 1, 1)]
+        for field in fields[:3]:
+            field[:written].normal_()
+        fields[4][:written, 0] = torch.arange(written) % 50 != 49  # It says that an episode goes on.
+        return (tuple(field[rows] for field in fields) for rows in torch.randint(5000, (40, 32)))
+
+    report = judge(build, "quality", ranks=1)
+    assert (found(report), check_named(report, "dominant-sample").status != "not-checked") == (expected, True)

@@ -45,6 +45,11 @@ TAILS_OF_PARTS = Circumstance(
     condition="several readers leave out less than one global batch here and there, as at the end of each file",
     remark="Each gap is less than one global batch, as when the end of each file is dropped to keep ranks in step.",
 )
+_RESAMPLED_ONCE = Circumstance(
+    "warning",
+    condition="the smallest run repeats some samples in place of others, the same ones in every epoch",
+    remark="Others come more than once in their place, which is right only if the data is resampled once on purpose.",
+)
 
 _FEWEST_STEPS_IN_A_PART = 8  # Gaps that come more often are a wrong stride.
 _FOLLOW_FROM_COVERAGE = ("start-method-dependent", "worker-count-dependent", "world-size-dependent")
@@ -54,7 +59,7 @@ _FIND_THE_DATA = (
 )
 _CONTRACTS = {
     Contract.DRAWN: "The smallest scenario repeats samples or takes a subset, so coverage was judged as `any`.",
-    Contract.PADDED: "The smallest scenario delivers every sample and repeats some, so as much padding was allowed.",
+    Contract.PADDED: "The smallest scenario repeats samples without drawing them, so as much padding was allowed.",
 }
 
 
@@ -96,7 +101,7 @@ def _explains_a_start_method(cause: Violated, consequence: Violated) -> bool:
     fix="Split the data over ranks once and over workers once, and keep the remainder: a sampler on top of a "
     'dataset that is already split loses most of it. If a subset is intended, pass coverage="any".',
     suspects=ORDER,
-    circumstances=(TAILS_OF_PARTS,),
+    circumstances=(TAILS_OF_PARTS, _RESAMPLED_ONCE),
     folds=("skewed-mixture", *_FOLLOW_FROM_COVERAGE),
     explains=_explains_a_start_method,
     essential=True,
@@ -251,6 +256,8 @@ def _loss(ledger: Ledger, trace: Trace, epoch: int, account: Account) -> Violate
     usual = ledger.samples(ledger.reference, min(epoch, len(ledger.epochs) - 1))
     if ledger.policy in ("auto", "dropped") and _drops_tails_of_parts(usual, ledger.samples(trace, epoch)):
         fact.circumstance, fact.fix = TAILS_OF_PARTS, "If that is too much, carry each remainder on into the next file."
+    elif ledger.contract is Contract.PADDED and account.lost.low <= ledger.account(ledger.reference, 0).lost.low:
+        fact.circumstance, fact.fix = _RESAMPLED_ONCE, "See that no index wraps around, and resample in each epoch."
     return fact
 
 

@@ -14,12 +14,14 @@ import numpy as np
 from repro_loader.checks.check import CONTENT, FindingType, rule
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.outcomes import Held, Statements, Unexamined, Violated, part_of
+from repro_loader.history.passes import View
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import INDEX, Column, Rows
 from repro_loader.ledger import chance
 from repro_loader.ledger.diff import Tally, among, distinct
 from repro_loader.ledger.identity import FEWEST_IDS, Identity
 from repro_loader.ledger.samples import Samples
+from repro_loader.ledger.table import Table
 from repro_loader.wording import counted, listed, percent
 
 _NAME = "dominant-sample"
@@ -50,7 +52,21 @@ class _Naming(NamedTuple):
 @rule(by_loader=True)
 def judge(evidence: Evidence) -> Statements:
     if evidence.plain and evidence.baseline.has_batches:
-        yield from evidence.once(_judge, evidence.identity, evidence.baseline)
+        yield from evidence.once(_judge, _finest(evidence.identity, evidence.baseline), evidence.baseline)
+
+
+def _finest(identity: Identity, trace: Trace) -> Identity:
+    """So many equal rows may be the very reason that whole batches are taken for the samples.
+
+    Rows of single numbers, or of one field, are more likely the tokens or channels of one sample.
+    """
+    rows = Table.of(trace, 0, View.ROWS).rows
+    has_records = len(rows.fields) > 1 and bool(_arrays_in(rows))
+    return Identity(View.ROWS) if identity.view is View.BATCHES and has_records else identity
+
+
+def _arrays_in(rows: Rows) -> list[str]:
+    return [path for path, shown in rows.shown.get(0, {}).items() if "[" in shown and path in rows.columns]
 
 
 def _judge(identity: Identity, trace: Trace) -> Statements:
@@ -76,8 +92,7 @@ def _namings(identity: Identity, first: Samples, rows: Rows) -> Iterator[_Naming
     if rows.has_contents:
         yield _Naming(rows.contents(), len(distinct(rows.contents())))
     # By custom the first array is the model's input. A later one, such as a mask, may well be blank.
-    arrays = [path for path, shown in rows.shown.get(0, {}).items() if "[" in shown and path in rows.columns]
-    for path in arrays[:1]:
+    for path in _arrays_in(rows)[:1]:
         yield _Naming(rows.columns[path], len(distinct(rows.columns[path])), path)
 
 

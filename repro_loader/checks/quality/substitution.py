@@ -38,7 +38,8 @@ def judge(trace: Trace) -> Statements:
     counts = Counter(cause for read in reads for cause in _causes(read))
     in_every_read = {cause for cause, count in counts.items() if count == len(reads)}
     clean = [read for read in reads if _causes(read).keys() <= in_every_read]
-    for cause in counts:
+    # A cache may miss in the same reads that fail, and in others too, so the rarer cause is the nearer one.
+    for cause in sorted(counts, key=counts.__getitem__):
         failed = [read for read in reads if cause in _causes(read)]
         if cause in in_every_read:
             yield from _all_failed(trace, cause, reads)

@@ -103,6 +103,21 @@ def repeats(first: list[Use], second: list[Use]) -> dict[str, bool]:
     return found
 
 
+def changes_with_the_epoch(first: list[Use], second: list[Use], generator: str) -> bool:
+    """Tell whether most of the samples that both epochs have get other numbers. Two prefixes may have none."""
+    before, after = (_starts_by_index(epoch, generator) for epoch in (first, second))
+    both = before.keys() & after.keys()
+    return 2 * sum(before[index].isdisjoint(after[index]) for index in both) > len(both)
+
+
+def _starts_by_index(found: list[Use], generator: str) -> dict[int | None, set[str]]:
+    starts = defaultdict(set)
+    for use in found:
+        if use.draw.generator == generator:
+            starts[use.position].add(use.draw.start)
+    return starts
+
+
 def _same_for_each_sample(earlier: list[Use], later: list[Use]) -> bool:
     seeded = [[use for use in epoch if use.draw.fresh and use.batch is not None] for epoch in (earlier, later)]
     if 2 * len(seeded[0]) <= len(earlier):

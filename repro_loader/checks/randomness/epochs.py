@@ -11,8 +11,8 @@ import numpy as np
 from repro_loader.checks.check import ORDER, FindingType, or_use, rule
 from repro_loader.checks.compare import batch_difference, pass_difference
 from repro_loader.checks.evidence import Evidence
-from repro_loader.checks.outcomes import Circumstance, Statements, Violated, held, violations
-from repro_loader.checks.randomness.draws import Use, repeats, uses
+from repro_loader.checks.outcomes import Circumstance, Held, Statements, Violated, held, violations
+from repro_loader.checks.randomness.draws import Use, changes_with_the_epoch, repeats, uses
 from repro_loader.checks.randomness.effects import (
     MOST_SUSPECTS,
     Effect,
@@ -21,13 +21,14 @@ from repro_loader.checks.randomness.effects import (
     runs_with_draws_of_their_own,
     unknown_effect,
 )
-from repro_loader.history.events import Fetch, Loader
+from repro_loader.history.events import EpochEnd, Fetch, Loader, PassCut, Replayed, Step
 from repro_loader.history.generators import describe_generator
 from repro_loader.history.passes import View
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import INDEX, Column
 from repro_loader.ledger import chance
 from repro_loader.ledger.diff import begin_alike, diff, distinct
+from repro_loader.ledger.identity import Identity, is_telling
 from repro_loader.ledger.samples import Samples
 from repro_loader.ledger.table import Table
 from repro_loader.ledger.views import is_drawn_from
@@ -48,6 +49,16 @@ _FIXED_NOISE = Circumstance(
     condition="each sample's draws depend on its index alone, in every run",
     remark="That is right for an evaluation set and for data that the draws make, and wrong for augmentation.",
 )
+_BEYOND_AN_EPOCH = Circumstance(
+    "warning",
+    condition="a script replays its first epoch, which was too long to read to its end",
+    remark="That happens only if training goes on for more than one epoch.",
+)
+_KEPT_IN_A_LIST = Circumstance(
+    "warning",
+    condition="a script reads a whole epoch first, and then trains on it several times",
+    remark="That is right only if it is meant to go over the same batches again, as PPO does.",
+)
 _SET_EPOCH = "Call sampler.set_epoch(epoch) before each epoch, and have the shuffle's seed depend on the epoch."
 _READS_AHEAD = "The next epoch is shuffled before set_epoch is called. Have the sampler count its own epochs."
 _SHUFFLE_ANEW = "Shuffle in __iter__, with a seed that depends on the epoch, and iterate anew each epoch."
@@ -65,7 +76,7 @@ _ITERATE_ANEW = "itertools.cycle, or a list, keeps the first pass. Iterate the l
         "Mix the epoch into the seed. Persistent workers see a new epoch only if it is in shared memory.",
         "SeededDataset",
     ),
-    circumstances=(_SHUFFLED_ONCE, _FIXED_NOISE),
+    circumstances=(_SHUFFLED_ONCE, _FIXED_NOISE, _BEYOND_AN_EPOCH, _KEPT_IN_A_LIST),
     folds=("seed-ignored", *BY_COUNT),
     essential=True,
     probes=("loaders",),
@@ -74,6 +85,7 @@ _ITERATE_ANEW = "itertools.cycle, or a list, keeps the first pass. Iterate the l
 def judge(evidence: Evidence) -> Statements:
     runs = runs_with_draws_of_their_own(evidence)
     several = [trace for trace in runs if len(trace.epochs) > 1]
+    yield from _replayed_by_a_script(runs) if evidence.trains else ()
     # Each of these is a nearer cause of a repeated order than the next.
     for find in (_replayed, _repeated_draws, _repeated_order) if evidence.trains else ():
         yield from (said := list(find(evidence, several)))
@@ -83,6 +95,8 @@ def judge(evidence: Evidence) -> Statements:
     drawing += [trace for trace in several if _has_another_order(evidence, trace, 1)]
     reason = "nothing draws random numbers" if several else "no run had a second epoch"
     yield held(_NAME, drawing, reason, applies=not several)
+    if drawing and not evidence.identity.reliable:
+        yield Held(_NAME, "on the random numbers, though not on the order of the samples, which cannot be followed")
 
 
 def _is_loadings(trace: Trace, use: Use) -> bool:
@@ -122,6 +136,16 @@ def _replayed(evidence: Evidence, runs: list[Trace]) -> Statements:
         yield dataclasses.replace(_same_order(evidence, runs, 1, "", _ITERATE_ANEW), message=_REPLAYED)
 
 
+def _replayed_by_a_script(runs: list[Trace]) -> Statements:
+    """A script's epochs are its loader's passes, so there a replay is no epoch, and shows in the model's inputs."""
+    for trace in runs:
+        if trace.of(Replayed) and (_has_shuffled_indices(trace) or any(not draw.fresh for draw in trace.draws)):
+            is_a_list = all(step.time > end.time for step in trace.of(Step)[:1] for end in trace.of(EpochEnd)[:1])
+            excuse = _KEPT_IN_A_LIST if is_a_list else _BEYOND_AN_EPOCH if trace.of(PassCut) else None
+            witness = ["the model gets its first inputs again, while the loader is not read"]
+            yield Violated(_NAME, _REPLAYED, [trace], witness, fix=_ITERATE_ANEW, circumstance=excuse)
+
+
 def _repeated_draws(evidence: Evidence, runs: list[Trace]) -> Statements:
     suspects: dict[tuple[str, bool], list[tuple[Trace, int, bool]]] = defaultdict(list)
     for trace in runs:
@@ -145,8 +169,9 @@ def _repeated_draws(evidence: Evidence, runs: list[Trace]) -> Statements:
             yield unknown_effect(_NAME, generator)
         elif effect is Effect.CONTENT:
             # Draws that change with the epoch in another run are meant to.
-            repeating = {each[0] for key in suspects if key[0] == generator for each in suspects[key]}
-            excuse = _FIXED_NOISE if keyed and runs[0] in repeating else None
+            pairs = ((uses(evidence, run, 0), uses(evidence, run, 1)) for run in runs)
+            is_meant_to_change = any(changes_with_the_epoch(*pair, generator) for pair in pairs)
+            excuse = _FIXED_NOISE if keyed and not is_meant_to_change else None
             message = f"Epoch {epoch} gets the same random augmentation as epoch {epoch - 1}."
             witness = [f"{kind} gives {'each sample' if keyed else 'each reader'} the same numbers in both"]
             yield Violated(_NAME, message, [trace], witness, site=site, circumstance=excuse, also=shown)
@@ -164,18 +189,28 @@ def _repeated_order(evidence: Evidence, runs: list[Trace]) -> Statements:
         ahead = any(loader.endless or not loader.stream for loader in trace.of(Loader)) or not trace.workers
         yield _same_order(evidence, shown, epoch, "", _READS_AHEAD if ahead else _EPOCH_IN_WORKERS)
         return
-    if evidence.identity.fields == (INDEX,) and not _has_shuffled_indices(trace):
-        return
+    identity = evidence.identity
+    if identity.fields == (INDEX,) and not _has_shuffled_indices(trace):
+        # The dataset may itself be shuffled. That is usual for evaluation, and only a script shows what is trained on.
+        identity = dataclasses.replace(identity, fields=identity.stable)
+        if trace.built.kind != "script" or not _follows_the_order(identity, trace):
+            return
     # A shuffle may follow the run's seed without a generator, or have a constant seed of its own.
     others = [other for base, other in evidence.pairs(seed=evidence.options.seed) if base is trace]
-    moved = [other for other in others if _is_reordered(evidence, trace, other)]
+    moved = [other for other in others if _is_reordered(identity, trace, other)]
     if not moved and (reseeded := evidence.ask(trace.scenario.but(epochs=1).plus(Reseed(when="build")))):
-        moved = [reseeded] if _is_reordered(evidence, trace, reseeded) else []
+        moved = [reseeded] if _is_reordered(identity, trace, reseeded) else []
     if moved:
         if len(trace.epochs) == 2:  # An order that is drawn too early lags by one epoch, so a third would differ.
             evidence.ask(trace.scenario.but(epochs=3))
         fact = _same_order(evidence, shown, epoch, ": it is shuffled only once", _SHUFFLE_ANEW)
         yield dataclasses.replace(fact, runs=[trace, moved[0]], circumstance=_SHUFFLED_ONCE)
+
+
+def _follows_the_order(by_contents: Identity, trace: Trace) -> bool:
+    """In a prefix, data that is shuffled in another way cannot be told from other data."""
+    samples = Samples.of(by_contents, trace, 0)
+    return bool(by_contents.fields) and samples.closed and is_telling(samples.names)
 
 
 def _is_shuffled_anew(evidence: Evidence, trace: Trace, epoch: int) -> bool:
@@ -189,11 +224,11 @@ def _is_beyond_chance(evidence: Evidence, trace: Trace) -> bool:
     return chance.is_too_rare(chance.log_chance_of_one_order(len(distinct(samples.names))))
 
 
-def _is_reordered(evidence: Evidence, trace: Trace, other: Trace) -> bool:
+def _is_reordered(identity: Identity, trace: Trace, other: Trace) -> bool:
     """Another split of the data has other samples. So may a prefix, whose indices then show the shuffle."""
     if not other.epochs:
         return False
-    first, second = (Samples.of(evidence.identity, run, 0, listed=True) for run in (trace, other))
+    first, second = (Samples.of(identity, run, 0, listed=True) for run in (trace, other))
     change = diff(first.names, second.names)
     if first.closed and second.closed:
         return change.moved and change.surplus < first.tail

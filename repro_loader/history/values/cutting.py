@@ -75,11 +75,16 @@ def _holds_rows(path: str, value: Any) -> bool:
 def _is_record(items: Any) -> bool:
     """Tell a sequence of fields, such as images and labels, from a sequence of samples."""
     if isinstance(items, tuple):
-        return len(items) <= _MOST_LIKE_FIELDS or len(set(map(_kind_of, items))) > 1
+        return len(items) <= _MOST_LIKE_FIELDS or len(set(map(_kind_of, items))) > 1 or _share_only_rows(items)
     if len(set(map(_kind_of, items))) > 1:
         return not all(type(item) in SCALARS for item in items)
     arrays = all(array_library(item) and _has_axis(item) for item in items)
     return arrays and 0 < len(items) <= _MOST_LIKE_FIELDS and len(set(map(len, items))) == 1
+
+
+def _share_only_rows(items: Any) -> bool:
+    shapes = {tuple(getattr(item, "shape", ())) for item in items}
+    return len(shapes) > 1 and len({shape[:1] for shape in shapes}) == 1
 
 
 def _kind_of(value: Any) -> Any:

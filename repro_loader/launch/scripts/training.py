@@ -25,6 +25,7 @@ from repro_loader.launch.driving.consumer import Consumer
 from repro_loader.launch.driving.segments import Segment
 from repro_loader.launch.scripts.ending import wait_to_be_killed
 from repro_loader.launch.scripts.naming import Place
+from repro_loader.launch.scripts.replays import Replays
 from repro_loader.launch.scripts.watching import WatchedPass, Watcher, new_pass_id
 from repro_loader.patching import Patches, before
 from repro_loader.recording import torch_private
@@ -81,6 +82,7 @@ class Training:
         self._delivered: dict[str, int] = {}  # by loader
         self._deadline, self._steps = 0.0, 0
         self._parallelism = Parallelism()
+        self._replays: Replays | None = None
 
     def switch_on(self, patches: Patches) -> None:
         self._watcher.before_batch, self._watcher.after_batch = self._before_batch, self._after_batch
@@ -165,6 +167,7 @@ class Training:
             self._feeding = [each for each in self._feeding if not each.is_evaluation]
         if is_training and self._is_the_model(module):
             self._parallelism.model_is_called(module)
+            self._watch_for_replays([args, kwargs])
         is_watched = is_training and not self._fed_by() and self._is_the_model(module)
         try:
             if is_watched and not self._watcher.is_through:
@@ -176,6 +179,12 @@ class Training:
             self._thread.is_inside = False
             if is_watched:
                 watch.look(fetching=False)  # Dropout's draws choose no data.
+
+    def _watch_for_replays(self, inputs: Any) -> None:
+        if (passes := self._fed_by()) and not (self._replays and self._replays.source in passes):
+            self._replays = Replays(passes[0], self._leave)
+        if self._replays and not self._watcher.is_through and all(each.is_over for each in passes[1:]):
+            self._replays.note_call(inputs)
 
     def _is_the_model(self, module: Any) -> bool:
         """It is the first module that is trained, or a wrapper that the script puts around that one later."""

@@ -116,6 +116,9 @@ class RereadProbe(Probe):
         self._pipeline = None
 
     def reader_begins(self, dataset: Any) -> None:
+        if here.epoch >= here.scenario.epochs:  # A script may make many more passes on its way to a later loader.
+            self._stores.pop(id(dataset), None)
+            return
         if known := self._stores.get(id(dataset)):
             known.latest = known.take_stock()  # What set_epoch has changed is not the doing of loading.
         store = known or self._stores.setdefault(id(dataset), _Store("dataset", dataset))
