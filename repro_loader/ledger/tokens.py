@@ -14,7 +14,7 @@ import numpy as np
 
 from repro_loader.history.passes import IN_THE_RANK, Pass, View
 from repro_loader.history.trace import Trace
-from repro_loader.history.values.rows import Column, scrambled
+from repro_loader.history.values.rows import Column, column_of, scrambled
 from repro_loader.history.values.text import IGNORED, SHORTEST_ROW, Text
 from repro_loader.ledger import chance
 from repro_loader.ledger.account import NONE, UNKNOWN, UNREAD, Account, Basis, Bounds, Entry
@@ -54,6 +54,12 @@ class Cutting(NamedTuple):
     is_time_first: bool
     padding: int | None
     k: int  # the length of the runs of tokens by which two texts are aligned
+
+
+class InCommon(NamedTuple):
+    spans: list[Span]  # of one text, which another has too
+    telling: list[Span]  # those that are too long for stock phrases
+    is_much: bool
 
 
 @dataclass(eq=False)
@@ -227,12 +233,17 @@ class Tokens(Entry):
         repeated = size_of(Alignment(expected, self.text.first(length - lost), k).repeats())
         return self._account(len(unbroken), Bounds.exactly(lost), Bounds.exactly(repeated)).left_open(UNREAD)
 
-    def in_common_with(self, other: Tokens) -> tuple[list[Span], bool]:
-        """Return the spans of this text that the other has too, and whether they are more than stock phrases."""
+    def in_common_with(self, other: Tokens) -> InCommon:
         k = run_length_for(other.text, min(self.width, other.width))
         found = Alignment(other.text, self.text, k).shared_with_rare_text()
         long = [span for span in found if span.size >= min(6 * k, self.width // 2)]
-        return found, size_of(long) > _FEWEST_IN_COMMON * min(len(self), len(other))
+        return InCommon(found, long, size_of(long) > _FEWEST_IN_COMMON * min(len(self), len(other)))
+
+    def steps_with(self, found: list[Span]) -> Column:
+        """Return the numbers of the batches that hold a part of these spans. Each rank must be one reader."""
+        steps = [step for each in self.table.passes for step, text in enumerate(each.text) for _ in text.lengths]
+        rows = (range(self.text.row_at(span.start), self.text.row_at(span.end - 1) + 1) for span in found)
+        return column_of([steps[row] for of_span in rows for row in of_span])
 
     # Passes
 

@@ -245,7 +245,7 @@ def _disjointness(judged: list[_Judged]) -> Statements:
         if (
             not other.has_loader
             and any(isinstance(each, Violated) for each in said)
-            and not disjoint.is_all_in(first, second)
+            and not disjoint.holds_nothing_out(first, second)
         ):
             said = [Blind(OVERLAP, "a script with no loader may evaluate on its training data too, on purpose")]
         facts = [each for each in said if isinstance(each, Violated)]

@@ -428,3 +428,36 @@ def test_a_script_that_replays_its_first_epoch_is_ended_and_reported(how, severi
 def test_a_replay_beyond_an_epoch_that_is_too_long_to_read_warns():
     finding = check_script(STEPS, "--ranks=1", "--max-batches=6", arguments=["cycle"]).found["repeated-epoch"]
     assert (finding["severity"], "more than one epoch" in finding["message"]) == ("warning", True)
+
+
+EVERY_STEP = ("--max-batches=48", "--ranks=1")
+RANDOM_WINDOWS = """
+    torch.manual_seed(0)
+    held_out, batches = map(int, sys.argv[1:])
+    text, model = torch.randint(5000, (100_000,)), torch.nn.Embedding(5000, 2)
+    splits = text[: len(text) - held_out], text[-20_000:]
+
+    def get_batch(tokens):
+        return torch.stack([tokens[start : start + 64] for start in torch.randint(len(tokens) - 64, (16,))])
+
+    @torch.no_grad()
+    def evaluate():
+        return [model(get_batch(split)).mean() for split in splits for _ in range(batches)]
+
+    for step in range(48):
+        if step % 24 == 0:
+            evaluate()
+        model(get_batch(splits[0])).mean().backward()
+"""
+
+
+def test_validation_with_no_loader_is_found_in_windows_that_cover_only_a_part_of_the_text():
+    finding = check_script(RANDOM_WINDOWS, *EVERY_STEP, arguments=["0", "10"]).only("shard-overlap")
+    assert "tokens in common" in finding["message"]
+
+
+@pytest.mark.parametrize("batches", ["10", "300"], ids=["both splits are seen", "only the first split is seen"])
+def test_an_evaluation_with_no_loader_may_score_the_training_data_too(batches):
+    result = check_script(RANDOM_WINDOWS, *EVERY_STEP, arguments=["20000", batches])
+    assert result.is_clean()
+    assert "may evaluate on its training data too" in result.notes

@@ -9,7 +9,7 @@ from repro_loader.checks.circumstances import FEW_IN_COMMON
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.outcomes import Blind, Held, Statement, Statements, Violated, violations
 from repro_loader.checks.ranks import ignores_ranks
-from repro_loader.history.events import FILE, Read
+from repro_loader.history.events import FILE, PassCut, Read
 from repro_loader.history.passes import View
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import INDEX, KEY, concatenated
@@ -50,7 +50,7 @@ def judge(first: Evidence, second: Evidence, of_script: Names = None) -> Stateme
     if not first_text or not second_text:
         yield from by_rows
         return
-    common, is_much = second_text.in_common_with(first_text)
+    common, _, is_much = second_text.in_common_with(first_text)
     is_text_alone = is_named_by_its_text(first.identity, first.reference)
     if is_much and (is_text_alone or not violations(by_rows)):
         yield _text_in_common(pairs[0][0], second_text, common, of_script)
@@ -88,15 +88,22 @@ def _origins(trace: Trace) -> dict[str, set[str]]:
     return {source: each for source, each in found.items() if len(each - {""}) == len(reads) > 1}
 
 
-def is_all_in(first: Evidence, second: Evidence) -> bool:
-    """Tell whether next to none of the second's data is held out from the first."""
-    texts = [Tokens.of(each.baseline, 0) for each in (first, second)]
-    if texts[0] and texts[1]:
-        return float(texts[1].aligned_with(texts[0]).foreign.mean()) < _NATURAL_SHARE
-    if not (identities := _common_identity(first, second)):
+def holds_nothing_out(training: Evidence, evaluation: Evidence) -> bool:
+    """Tell whether next to every batch of an evaluation with no loader has some of the training data.
+
+    It may score batches of that data on purpose, before or after the others, so one evaluation must be seen whole.
+    """
+    first, second = training.baseline, evaluation.baseline
+    if second.of(PassCut):
         return False
-    known, other = Samples.of(identities[0], first.baseline, 0), Samples.of(identities[1], second.baseline, 0)
-    return float(among(other.names, known.names).mean()) > 1 - _NATURAL_SHARE
+    if (known_text := Tokens.of(first, 0)) and (text := Tokens.of(second, 0)):
+        steps = text.steps_with(text.in_common_with(known_text).telling)
+    elif identities := _common_identity(training, evaluation):
+        known, samples = Samples.of(identities[0], first, 0), Samples.of(identities[1], second, 0)
+        steps = samples.table.steps()[among(samples.names, known.names)]
+    else:
+        return False
+    return len(distinct(steps)) > (1 - _NATURAL_SHARE) * max(each.read for each in second.passes)
 
 
 def _text_in_common(trace: Trace, second: Tokens, common: list[Span], of_script: Names) -> Violated:

@@ -16,6 +16,7 @@ from repro_loader.history.events import (
     EVALUATED_INPUTS,
     MODEL_INPUTS,
     OptimizerStep,
+    PassCut,
     PassOf,
     Seeds,
     Step,
@@ -79,6 +80,7 @@ class Training:
         self._model: Any = None
         self._trained_on = _Inputs(MODEL_INPUTS, watcher.key)
         self._evaluated_on = _Inputs(EVALUATED_INPUTS, watcher.key)
+        self._steps_with_evaluation: set[int] = set()
         self._delivered: dict[str, int] = {}  # by loader
         self._deadline, self._steps = 0.0, 0
         self._parallelism = Parallelism()
@@ -173,7 +175,7 @@ class Training:
             if is_watched and not self._watcher.is_through:
                 self._take_training_inputs(args, kwargs)
             elif not is_training and not is_fed and (purpose := self._purpose_of_evaluating(module)):
-                self._evaluated_on.take(args, kwargs, purpose)
+                self._take_evaluated_inputs(args, kwargs, purpose)
             return original(module, *args, **kwargs)
         finally:
             self._thread.is_inside = False
@@ -203,6 +205,14 @@ class Training:
             self._leave()
         else:
             self._trained_on.take(args, kwargs, "train")
+
+    def _take_evaluated_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], purpose: str) -> None:
+        inputs = self._evaluated_on
+        inputs.take(args, kwargs, purpose)
+        self._steps_with_evaluation.add(self._steps)
+        if inputs.consumer.count == _EVALUATED_BATCHES and len(self._steps_with_evaluation) == 1:
+            with in_pass(inputs.id):  # Not even the first evaluation has been seen to end.
+                emit(PassCut(_EVALUATED_BATCHES))
 
     def _purpose_of_evaluating(self, module: Any) -> str:
         """Only the script's own words tell a validation from a teacher's pass or from generating samples."""
