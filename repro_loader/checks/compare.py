@@ -9,11 +9,13 @@ import numpy as np
 
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.outcomes import Blind, Statement, Violated
+from repro_loader.history.events import Loader, PassOf
 from repro_loader.history.passes import IN_THE_RANK, Pass, View
 from repro_loader.history.trace import Trace
 from repro_loader.history.values.rows import Rows
 from repro_loader.ledger.samples import Samples
 from repro_loader.ledger.table import Table
+from repro_loader.ledger.views import is_drawn_from
 from repro_loader.settings.perturbations import Join, Perturbation, Rerun
 
 # This rerun comes later than the planned one, so that a seed from a coarse clock has had time to change.
@@ -50,11 +52,23 @@ def row_difference(place: str, one: Rows, row: int, other: Rows, other_row: int)
 
 def comparable_epochs(one: Trace, other: Trace) -> Iterator[int]:
     for epoch, both in enumerate(zip(one.epochs, other.epochs, strict=False)):
+        # Where we have read more or less of the training data, an evaluation finds the generators in other states.
+        if _trained_before(one, epoch) != _trained_before(other, epoch) and _uses_generators(one):
+            return
         yield epoch
         # What workers had prefetched when we cut an epoch short depends on timing, and leaks into the next.
         is_cut_alike = not (one.workers or other.workers) and one.scenario.extent == other.scenario.extent
         if not is_cut_alike and not all(each.whole for passes in both for each in passes):
             return
+
+
+def _trained_before(trace: Trace, epoch: int) -> int:
+    counts = [each.trained_before for each in trace.of(PassOf) if each.rank == 0]
+    return counts[epoch] if epoch < len(counts) else 0
+
+
+def _uses_generators(trace: Trace) -> bool:
+    return is_drawn_from(trace) or any(loader.shuffles_globally for loader in trace.of(Loader))
 
 
 def batch_difference(one: Trace, other: Trace) -> Difference | None:

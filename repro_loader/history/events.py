@@ -143,6 +143,7 @@ class PassOf(Event):
     used: str
     sampler_site: str = ""
     extra_passes: int = 0  # how far beyond its last epoch the training had gone
+    trained_before: int = 0  # for an evaluation, the batches that its rank had loaded for training; set by the split
 
 
 class PassInherits(Event):
@@ -460,6 +461,12 @@ class OutsideInput(Event):
     source: str
     site: str
     by_library: bool = False
+
+
+class EntropyReplaced(Event):
+    """A generator that took its state from the OS was then given a seed."""
+
+    site: str  # where it took that state
 
 
 class GlobalStates(Event):

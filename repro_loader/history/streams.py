@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
@@ -71,6 +71,7 @@ class Streams:
             passes = [each for each in passes if each.stream != MODEL_INPUTS]
         found: dict[Stream, list[Event]] = defaultdict(list)
         epochs: Counter[tuple[Stream, int]] = Counter()
+        _place_evaluations(passes, events, trained)
         for each in passes:
             keys_of_rank = {other.stream for other in passes if other.pid == each.pid}
             # Nothing is left to train on in an epoch that was saved at its last batch.
@@ -99,6 +100,14 @@ class Streams:
             self.known.append(known := Stream(role, f"{role} {len(alike) + 1}" if alike else role, each))
         known.keys.add(each.stream)
         return known
+
+
+def _place_evaluations(passes: list[PassOf], events: dict[int, list[Event]], trained: set[str]) -> None:
+    training = [event for each in passes if each.stream in trained for event in events[each.pass_id]]
+    batches = sorted((event.rank, event.time) for event in training if isinstance(event, Batch))
+    for each in passes:
+        if each.stream not in trained:
+            each.trained_before = bisect_left(batches, (each.rank, each.time)) - bisect_left(batches, (each.rank, 0))
 
 
 def _role(each: PassOf, trained: set[str]) -> str:

@@ -234,7 +234,7 @@ def _by_fields(sightings: _Sightings) -> Identity | None:
     if fields and is_telling(first.rows.combined(fields)) and not _hides_own_data(sightings, fields, stable):
         return Identity(sightings.view, tuple(fields), tuple(stable))
     if not sightings.recurs((), sightings.baseline):
-        return None
+        return _in_parts(sightings, ranked)
     recurs, telling = sightings.recurs((), *runs), is_telling(first.rows.contents())
     # With no draws to explain them, values that the baseline lacks are other samples, each of them due once.
     are_others = not (sightings.has_draws or sightings.view is View.BATCHES or first.rows.padded_fields)
@@ -242,6 +242,22 @@ def _by_fields(sightings: _Sightings) -> Identity | None:
         return Identity(sightings.view, (), tuple(first.rows.fields))
     if recurs and not sightings.has_draws:
         return Identity(sightings.view, doubt=f"most samples are equal to others; {PASS_A_KEY}")
+    return None
+
+
+def _in_parts(sightings: _Sightings, candidates: list[str]) -> Identity | None:
+    """Each epoch may be another part of the data, as where each worker stops after so many batches.
+
+    A field that comes again in the next epoch is no noise. If a far larger epoch still has no repeat in it, then that
+    holds more of the data, and no copies.
+    """
+    first, later = sightings.first, list(sightings.of(sightings.baseline))[1:]
+    larger = [table for table in sightings.of(*sightings.alike) if 2 * len(table) > 3 * len(first)]
+    for path in candidates if later else ():
+        values, again = first.rows.columns[path], _names(later[0].rows, [path])
+        is_part = among(values, again).mean() > 1 - _MOST_NEW and not sightings.recurs([path], sightings.baseline)
+        if is_part and any(not repeats_in(_names(table.rows, [path])) for table in larger):
+            return Identity(sightings.view, (path,), (path,))
     return None
 
 

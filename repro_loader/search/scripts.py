@@ -17,7 +17,7 @@ from repro_loader.checks.check import ORDER, Check
 from repro_loader.checks.coverage import disjoint
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.judging import judge
-from repro_loader.checks.outcomes import Aside, Blind, Held, Note, Statement, Statements, Violated
+from repro_loader.checks.outcomes import Aside, Blind, Held, Note, Statement, Statements, Violated, violations
 from repro_loader.checks.registry import FINDINGS, checks_of
 from repro_loader.checks.resume import restarts, states
 from repro_loader.errors import UsageError
@@ -239,16 +239,16 @@ def _disjointness(judged: list[_Judged]) -> Statements:
     """The same loader, or one that the script calls training data, may be evaluated on purpose."""
     usable = [(each.stream, each.evidence) for each in judged if each.stream and each.evidence.plain]
     for (train, first), (other, second) in ((one, another) for one in usable for another in usable):
-        if train.role != TRAIN or other.role not in ("validation", "test") or train.first.loader == other.first.loader:
+        if train.role != TRAIN or other.role == TRAIN or train.first.loader == other.first.loader:
             continue
         said = list(disjoint.judge(first, second, of_script=(train.name, other.name)))
-        if (
-            not other.has_loader
-            and any(isinstance(each, Violated) for each in said)
-            and not disjoint.holds_nothing_out(first, second)
-        ):
+        if other.role not in ("validation", "test"):
+            if violations(said):
+                yield Note(f"The {other.name} loader has some of the training data, and no name says it is held out.")
+            continue
+        if not other.has_loader and violations(said) and not disjoint.holds_nothing_out(first, second):
             said = [Blind(OVERLAP, "a script with no loader may evaluate on its training data too, on purpose")]
-        facts = [each for each in said if isinstance(each, Violated)]
+        facts = violations(said)
         yield from (dataclasses.replace(f, witness=[str(train), *f.witness], site=other.first.built) for f in facts)
         if doubts := [each.reason for each in said if isinstance(each, Blind) and not facts]:
             yield Note(f"Whether {train.name} and {other.name} share samples was not checked: {doubts[0]}.")

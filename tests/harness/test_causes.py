@@ -38,6 +38,16 @@ def test_nondeterminism_names_its_source_and_line(extra, source):
     assert "batch 0, field 'extra'" in finding.witness[0]
 
 
+def test_entropy_that_a_seed_replaces_is_not_blamed():
+    def extra(index):
+        generator = random.Random()
+        generator.seed(os.getpid())
+        return generator.random()
+
+    finding = judge(lambda env: sharded(Extra(extra), env), "determinism", ranks=1, workers=0).findings[0]
+    assert finding.message == "Two runs with the same seed differ: it reads the process id."
+
+
 def test_a_global_generator_used_at_import_is_named(tmp_path):
     (tmp_path / "table.py").write_text("import torch\nTABLE = torch.rand(8)\ndef build(env): return list(TABLE)\n")
     finding = judge(f"{tmp_path}/table.py:build", "determinism", ranks=1, workers=0).findings[0]

@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from harness_parts import Rows, Stream, check_named, found, judge, sharded
+from harness_parts import Rows, Stream, check_named, found, judge, sharded, worker
 from torch.utils.data import DataLoader, DistributedSampler, random_split
 
 from repro_loader import CheckFailed, assert_disjoint
@@ -125,3 +125,36 @@ class MadeFromItsIndex(Rows):
 def test_data_that_is_drawn_from_its_index_is_no_error_where_prefixes_have_few_samples_in_common():
     report = judge(lambda env: sharded(MadeFromItsIndex(100_000), env, 16), "randomness")
     assert found(report) == {"repeated-epoch": "warning"}
+
+
+@pytest.mark.parametrize(
+    ("order", "findings"),
+    [
+        (lambda number: random.Random(0).sample(range(40), 40), {"repeated-epoch": "warning"}),
+        (lambda number: random.Random(number).sample(range(40), 40), {}),
+        (lambda number: [7 * index % 40 for index in range(40)], {}),
+    ],
+    ids=["one shuffle", "a shuffle for each pass", "no shuffle"],
+)
+def test_an_endless_stream_must_not_repeat_a_shuffled_order(order, findings):
+    def build(env):
+        return DataLoader(Stream(lambda *_: itertools.chain.from_iterable(map(order, itertools.count()))), 4)
+
+    assert found(judge(build, "randomness", ranks=1, workers=0)) == findings
+
+
+@pytest.mark.parametrize("is_split", [True, False])
+def test_a_limit_for_each_worker_makes_a_longer_epoch_and_no_copies(is_split):
+    class Limited(Stream):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            number, count = worker() if is_split else (0, 1)
+            order = random.Random(self.epoch).sample(range(200), 200)
+            return ({"id": index, "noise": random.random()} for index in order[number::count][:100])
+
+    report = judge(lambda env: DataLoader(Limited(None), 4, num_workers=env.num_workers), "coverage", ranks=1)
+    assert found(report) == ({} if is_split else {"shard-overlap": "error"})

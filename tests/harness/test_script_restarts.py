@@ -125,3 +125,23 @@ def test_misuse_is_named(options, said, capsys):
     Path("train.py").touch()
     assert main(["run", *options, "train.py"]) == 2
     assert said in capsys.readouterr().err
+
+
+def test_a_long_skip_through_an_iterator_of_the_scripts_own_is_no_training():
+    body = """
+        class Batches:
+            def __init__(self):
+                self.inner = iter(DataLoader(torch.arange(200.0)[:, None], 2))
+
+            def __next__(self):
+                return next(self.inner)
+
+        model, batches, done = torch.nn.Linear(1, 1), Batches(), torch.load("last.pt") if sys.argv[1:] else 0
+        for _ in range(done):
+            next(batches)
+        for step in range(done + 1, 101):
+            model(next(batches)).sum().backward()
+            if step == 80:
+                torch.save(step, "last.pt")
+    """
+    assert check_script(body, "--restart-args=--resume", "--ranks=1").is_clean("resume-mismatch")

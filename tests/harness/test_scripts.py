@@ -461,3 +461,53 @@ def test_an_evaluation_with_no_loader_may_score_the_training_data_too(batches):
     result = check_script(RANDOM_WINDOWS, *EVERY_STEP, arguments=["20000", batches])
     assert result.is_clean()
     assert "may evaluate on its training data too" in result.notes
+
+
+NOISY = """
+    import random
+
+    class Noisy(list):
+        def __getitem__(self, index):
+            return super().__getitem__(index) + random.random()
+
+    random.seed(0)
+    model = torch.nn.Linear(1, 1)
+"""
+
+
+def test_an_evaluation_is_not_compared_after_more_or_less_of_the_training_data():
+    body = """
+    training, scored = DataLoader(Noisy(torch.arange(20_000.0)[:, None]), 2), DataLoader(Noisy(-POINTS), 8)
+    for epoch in range(2):
+        for batch in training:
+            model(batch).sum().backward()
+    with torch.no_grad():
+        print(sum(model(batch).sum() for batch in scored))
+    """
+    assert check_script(NOISY + body, "--ranks=1", "--max-batches=16").is_clean("nondeterministic")
+
+
+def test_workers_that_take_their_seeds_from_an_unseeded_torch_do_not_repeat():
+    body = """
+    if sys.argv[1:]:
+        torch.manual_seed(0)
+    for batch in DataLoader(Noisy(POINTS), 8, num_workers=2):
+        model(batch).sum().backward()
+    """
+    finding = check_script(NOISY + body, "--ranks=1", workers="0,2").found["nondeterministic"]
+    assert (finding["severity"], finding["scenario"]["workers"]) == ("warning", 2)
+    assert check_script(NOISY + body, "--ranks=1", workers="0,2", arguments=["seeded"]).is_clean("nondeterministic")
+
+
+def test_training_data_in_an_evaluation_with_no_telling_name_is_noted():
+    body = """
+        model, first, second = torch.nn.Linear(1, 1), DataLoader(POINTS, 8), DataLoader(POINTS[40:], 8)
+        torch.manual_seed(0)
+        for batch in first:
+            model(batch).sum().backward()
+        with torch.no_grad():
+            print(sum(model(batch).sum() for batch in second))
+    """
+    result = check_script(body, "--ranks=1")
+    assert result.is_clean()
+    assert "The evaluation loader has some of the training data" in result.notes

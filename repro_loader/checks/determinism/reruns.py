@@ -23,7 +23,7 @@ from repro_loader.checks.compare import (
 from repro_loader.checks.evidence import Evidence
 from repro_loader.checks.outcomes import Aside, Blind, Circumstance, Statements, Unexamined, Violated, held
 from repro_loader.checks.shapes import Shapes
-from repro_loader.history.events import Batch, Loader, OutsideInput, Undigested
+from repro_loader.history.events import Batch, EntropyReplaced, Loader, OutsideInput, OwnWorkers, Undigested
 from repro_loader.history.trace import Trace
 from repro_loader.settings.names import BY_COUNT
 from repro_loader.settings.perturbations import (
@@ -137,13 +137,22 @@ def _our_seeding(evidence: Evidence) -> Statements:
                 "The pipeline draws from the global generators, so it repeats only if your training seeds them."
             )
         return
-    if not (unseeded := evidence.ask(baseline.scenario.but(sweep=False).plus(LeaveUnseeded()))):
-        yield Blind(_NOISE, "the script did not run without the harness's seeding")
-    elif (difference := batch_difference(baseline, unseeded)) and baseline_repeats(evidence):
-        message = "The script repeats only because the harness seeds the global generators before it starts."
-        fix = "Seed random, NumPy and torch at the start of the script, before the data is split or shuffled."
-        witness = difference.lines("seeded", "as it is")
-        yield Violated(_NOISE, message, [unseeded, baseline], witness, circumstance=_UNSEEDED, fix=fix)
+    # Workers take their seeds from torch's generator, and a spawned rank has none of its parent's seeds.
+    drawing = [trace for trace in evidence.comparable if trace.workers and trace.draws and _has_own_workers(trace)]
+    for base in (baseline, *sorted(drawing, key=lambda trace: not trace.is_distributed)[:1]):
+        if not (unseeded := evidence.ask(base.scenario.but(sweep=False).plus(LeaveUnseeded()))):
+            yield Blind(_NOISE, "the script did not run without the harness's seeding")
+        elif difference := batch_difference(base, unseeded):
+            if baseline_repeats(evidence) if base is baseline else is_repeatable(evidence, base):
+                message = "The script repeats only because the harness seeds the global generators before it starts."
+                fix = "Seed random, NumPy and torch as each rank starts, before the data is split or shuffled."
+                witness = difference.lines("seeded", "as it is")
+                yield Violated(_NOISE, message, [unseeded, base], witness, circumstance=_UNSEEDED, fix=fix)
+            return
+
+
+def _has_own_workers(trace: Trace) -> bool:
+    return any(each.count for each in trace.of(OwnWorkers))
 
 
 def _timing(message: str, runs: list[Trace], witness: list[str]) -> Violated:
@@ -171,10 +180,7 @@ def _noise(evidence: Evidence) -> Iterator[Violated]:
         if base.scenario.readers > 1:
             is_repeatable(evidence, trace)  # If it is not, it comes first next time.
     watched = evidence.ask(base.scenario.plus(WatchInputs()))
-    inputs = watched.of(OutsideInput) if watched else []
-    # Libraries read the clock and the pid all the time, so that counts only where nothing else was read.
-    inputs = [read for read in inputs if not read.by_library or read.source == _ENTROPY] or inputs
-    inputs = sorted(inputs, key=lambda read: read.source != _ENTROPY)
+    inputs = _suspect_inputs(watched) if watched else []
     sources = list(dict.fromkeys(read.source for read in inputs))
     if (base.scenario.readers > 1 or (base.workers or 0) > 1) and _ENTROPY not in sources:
         message = "Reruns differ, but only while several workers or ranks run."
@@ -184,6 +190,14 @@ def _noise(evidence: Evidence) -> Iterator[Violated]:
     message = f"Two runs with the same seed differ: {cause}."
     site = next((read.site for read in inputs if read.site), "")
     yield Violated(_NOISE, message, [base, rerun], witness, site=site, fix=fix, also=also)
+
+
+def _suspect_inputs(watched: Trace) -> list[OutsideInput]:
+    replaced = {(_ENTROPY, each.site) for each in watched.of(EntropyReplaced)}
+    inputs = [read for read in watched.of(OutsideInput) if (read.source, read.site) not in replaced]
+    # Libraries read the clock and the pid all the time, so that counts only where nothing else was read.
+    inputs = [read for read in inputs if not read.by_library or read.source == _ENTROPY] or inputs
+    return sorted(inputs, key=lambda read: read.source != _ENTROPY)
 
 
 def _cause_and_fix(difference: Difference, sources: list[str], seeding: str) -> tuple[str, str]:
@@ -200,8 +214,9 @@ def _cause_and_fix(difference: Difference, sources: list[str], seeding: str) -> 
         return f"it reads {' and '.join(sources)}", "" if _ENTROPY in sources else fix
     if seeding == "none":
         return "nothing seeds the global generators", ""
-    fix = "Have each run start from the same files and servers, and seed the generators of C libraries too."
-    return "no entropy, clock or pid was read, so suspect state left over in a file, a server or C code", fix
+    fix = "Take results in a fixed order, start from the same files and servers, and seed C libraries too."
+    suspects = "processes or threads of your own that race, or state left over in a file, a server or C code"
+    return f"no entropy, clock or pid was read, so suspect {suspects}", fix
 
 
 def _surroundings(evidence: Evidence, racing: bool) -> Statements:

@@ -34,6 +34,7 @@ from repro_loader.ledger.table import Table
 from repro_loader.ledger.views import is_drawn_from
 from repro_loader.settings.names import BY_COUNT
 from repro_loader.settings.perturbations import Reseed
+from repro_loader.wording import counted
 
 _NAME = "repeated-epoch"
 _NAMED = 8
@@ -43,6 +44,11 @@ _SHUFFLED_ONCE = Circumstance(
     "warning",
     condition="the data is shuffled once, when it is built",
     remark="That is harmless for evaluation; training usually wants a new order each epoch.",
+)
+_ENDLESS_ORDER = Circumstance(
+    "warning",
+    condition="an endless stream has one shuffled order for all its passes",
+    remark="That is harmless only if training ends within the first pass.",
 )
 _FIXED_NOISE = Circumstance(
     "warning",
@@ -76,7 +82,7 @@ _ITERATE_ANEW = "itertools.cycle, or a list, keeps the first pass. Iterate the l
         "Mix the epoch into the seed. Persistent workers see a new epoch only if it is in shared memory.",
         "SeededDataset",
     ),
-    circumstances=(_SHUFFLED_ONCE, _FIXED_NOISE, _BEYOND_AN_EPOCH, _KEPT_IN_A_LIST),
+    circumstances=(_SHUFFLED_ONCE, _ENDLESS_ORDER, _FIXED_NOISE, _BEYOND_AN_EPOCH, _KEPT_IN_A_LIST),
     folds=("seed-ignored", *BY_COUNT),
     essential=True,
     probes=("loaders",),
@@ -86,6 +92,7 @@ def judge(evidence: Evidence) -> Statements:
     runs = runs_with_draws_of_their_own(evidence)
     several = [trace for trace in runs if len(trace.epochs) > 1]
     yield from _replayed_by_a_script(runs) if evidence.trains else ()
+    yield from _repeated_passes(evidence, runs[0]) if evidence.trains and runs and not several else ()
     # Each of these is a nearer cause of a repeated order than the next.
     for find in (_replayed, _repeated_draws, _repeated_order) if evidence.trains else ():
         yield from (said := list(find(evidence, several)))
@@ -205,6 +212,21 @@ def _repeated_order(evidence: Evidence, runs: list[Trace]) -> Statements:
             evidence.ask(trace.scenario.but(epochs=3))
         fact = _same_order(evidence, shown, epoch, ": it is shuffled only once", _SHUFFLE_ANEW)
         yield dataclasses.replace(fact, runs=[trace, moved[0]], circumstance=_SHUFFLED_ONCE)
+
+
+def _repeated_passes(evidence: Evidence, trace: Trace) -> Statements:
+    """An endless stream has passes in place of epochs. Their order is a shuffled one if other draws change it."""
+    samples = Samples.of(evidence.identity, trace, 0) if trace.epochs else None
+    if samples is None or samples.closed or not (lengths := samples.own_passes()):
+        return
+    first, later = np.split(samples.shares[0], lengths[:1])
+    if not begin_alike(first, later) or not _is_beyond_chance(evidence, trace):
+        return
+    reseeded = evidence.ask(trace.scenario.plus(Reseed(when="build")))
+    if reseeded and reseeded.epochs and diff(first, Samples.of(evidence.identity, reseeded, 0).shares[0]).moved:
+        message = f"The stream goes through the same {counted(len(first), 'sample')} in one shuffled order, for ever."
+        fix = "Shuffle for each pass, with a generator that is seeded once or with a seed that counts the passes."
+        yield Violated(_NAME, message, [trace, reseeded], fix=fix, suspects=ORDER, circumstance=_ENDLESS_ORDER)
 
 
 def _follows_the_order(by_contents: Identity, trace: Trace) -> bool:

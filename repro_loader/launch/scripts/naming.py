@@ -20,8 +20,9 @@ _FRAMES = 4  # of the user's; the outer ones tell apart the loaders that one hel
 _MOST_WRAPPERS = 4
 _PURPOSES = {
     **dict.fromkeys(("train", "training", "trn"), "train"),
-    **dict.fromkeys(("val", "valid", "validate", "validation", "dev", "eval", "evaluate", "evaluation"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("val", "vali", "valid", "validate", "validation", "dev", "holdout", "heldout"), "validation"),
+    **dict.fromkeys(("eval", "evaluate", "evaluation"), "validation"),
+    **dict.fromkeys(("test", "testing", "tst"), "test"),
 }
 _WORD = re.compile("[A-Z]?[a-z]+")
 _ASSIGNED = re.compile(r"\s*([\w.,\[\]'\" ]+?)\s*(?::[^=]+)?=[^=]")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -82,7 +83,8 @@ class Training:
         self._evaluated_on = _Inputs(EVALUATED_INPUTS, watcher.key)
         self._steps_with_evaluation: set[int] = set()
         self._delivered: dict[str, int] = {}  # by loader
-        self._deadline, self._steps = 0.0, 0
+        self._deadline = 0.0
+        self._steps: Counter[bool] = Counter()  # by whether they computed gradients
         self._parallelism = Parallelism()
         self._replays: Replays | None = None
 
@@ -144,8 +146,10 @@ class Training:
         for number in [each.id for each in passes] or [self._trained_on.id]:
             with in_pass(number):
                 emit(Step(backward))
-        self._steps += 1
-        if self._segment.number and self._steps > _STEPS_AFTER_A_RESTART:
+        self._steps[backward] += 1
+        # Before a model is called, skipping the batches of the earlier start can look like work.
+        skipped = 0 if backward else self._segment.start.batch * here.scenario.ranks
+        if self._segment.number and self._steps[backward] > _STEPS_AFTER_A_RESTART + skipped:
             self._leave()
 
     def _stop_if_due(self, delivered: int) -> None:
@@ -209,7 +213,7 @@ class Training:
     def _take_evaluated_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], purpose: str) -> None:
         inputs = self._evaluated_on
         inputs.take(args, kwargs, purpose)
-        self._steps_with_evaluation.add(self._steps)
+        self._steps_with_evaluation.add(self._steps.total())
         if inputs.consumer.count == _EVALUATED_BATCHES and len(self._steps_with_evaluation) == 1:
             with in_pass(inputs.id):  # Not even the first evaluation has been seen to end.
                 emit(PassCut(_EVALUATED_BATCHES))

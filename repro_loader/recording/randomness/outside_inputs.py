@@ -9,8 +9,9 @@ import time
 from datetime import date
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from repro_loader.history.events import OutsideInput
+from repro_loader.history.events import EntropyReplaced, OutsideInput
 from repro_loader.patching import Patches
 from repro_loader.recording.callsite import callers, first_caller, location, origin
 from repro_loader.recording.context import emit_once, here
@@ -32,23 +33,37 @@ _FUNCTIONS = {
 }
 # These pass on what they read; other modules of Python and torch read it for their own housekeeping.
 _RELAYS = ("random", "secrets", "uuid", "numpy.random", "torch.random")
+_HOUSEKEEPERS = ("psutil", "filelock")  # The harness uses them, and they keep track of each fork.
 
 is_observed = True
+_seeded_by_the_os: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # each generator, with the place
 
 
-def _note(source: str) -> None:
+def _note(source: str) -> OutsideInput | None:
     frame = first_caller(*_RELAYS)
-    if frame is None or not is_observed:
-        return
+    if frame is None or not is_observed or str(frame.f_globals.get("__name__")).startswith(_HOUSEKEEPERS):
+        return None
     whose = origin(frame.f_code.co_filename)
     importing = whose == "library" and any("importlib" in outer.f_code.co_filename for outer in callers())
     if whose == "user" or (whose == "library" and not importing and source != _ADDRESS):
-        emit_once(OutsideInput(source, location(frame), whose == "library"))
+        emit_once(read := OutsideInput(source, location(frame), whose == "library"))
+        return read
+    return None
 
 
 def note_entropy() -> None:
     if here.scenario.has(WatchInputs):
         _note(ENTROPY)
+
+
+def note_seed(generator: Any, seed: Any) -> None:
+    """Entropy has no effect where a generator is made without a seed, and then given one."""
+    if not here.scenario.has(WatchInputs):
+        return
+    if seed is None and (read := _note(ENTROPY)):
+        _seeded_by_the_os[generator] = read.site
+    elif site := _seeded_by_the_os.pop(generator, ""):
+        emit_once(EntropyReplaced(site))
 
 
 def _on_call(frame: FrameType, event: str, function: Any) -> None:

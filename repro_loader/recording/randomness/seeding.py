@@ -78,8 +78,7 @@ def _seed_python(original: Any, generator: random.Random, a: Any = None, *args: 
     with _setting(generator):
         original(generator, a, *args, **kwargs)
     _made(generator)
-    if a is None:
-        outside_inputs.note_entropy()
+    outside_inputs.note_seed(generator, a)
 
 
 def _default_rng(original: Any, seed: Any = None) -> Any:
