@@ -1,13 +1,18 @@
 """`repro-loader run` on training scripts that know nothing of us: their loaders, loops and ranks."""
 
 import json
+import textwrap
 from pathlib import Path
 
 import pytest
-from script_parts import check_script
+from script_parts import HEAD, check_script
 
 from repro_loader.cli import main
-from repro_loader.settings.scenario import Scenario
+from repro_loader.search.scripts import investigate_script
+from repro_loader.settings.options import Options
+from repro_loader.settings.perturbations import Rerun
+from repro_loader.settings.scenario import Extent, Scenario
+from repro_loader.settings.script import Script
 from repro_loader.settings.token import Replay
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
@@ -477,14 +482,19 @@ NOISY = """
 
 def test_an_evaluation_is_not_compared_after_more_or_less_of_the_training_data():
     body = """
-    training, scored = DataLoader(Noisy(torch.arange(20_000.0)[:, None]), 2), DataLoader(Noisy(-POINTS), 8)
+    training, scored = DataLoader(Noisy(torch.arange(200.0)[:, None]), 2), DataLoader(Noisy(-POINTS), 8)
     for epoch in range(2):
         for batch in training:
             model(batch).sum().backward()
     with torch.no_grad():
         print(sum(model(batch).sum() for batch in scored))
     """
-    assert check_script(NOISY + body, "--ranks=1", "--max-batches=16").is_clean("nondeterministic")
+    Path("train.py").write_text(HEAD + textwrap.dedent(NOISY + body))
+    # Only the plain run goes on to a second epoch once the first has been cut.
+    plain = Scenario(epochs=2, steps=1, extra_passes=1, extent=Extent(16))
+    report = investigate_script(Script("train.py"), Options(), ["determinism"], [plain, plain.plus(Rerun())])
+    assert any("Loader 2 is the evaluation loader" in note for note in report.notes)
+    assert not report.findings
 
 
 def test_workers_that_take_their_seeds_from_an_unseeded_torch_do_not_repeat():
