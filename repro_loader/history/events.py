@@ -166,7 +166,7 @@ class Step(Event):
 
 
 class Replayed(Event):
-    """After a pass was over, the model was given its first inputs again, with no other pass in between."""
+    """After a pass was over, training went on with its batches, with no other pass of that loader in between."""
 
 
 class OptimizerStep(RunEvent):

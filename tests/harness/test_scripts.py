@@ -404,11 +404,11 @@ STEPS = """
     def anew():
         while True:
             yield from loader
-    batches = anew() if how in ("anew", "shuffled once") else itertools.cycle(list(loader) if how == "list" else loader)
+    batches = anew() if how in ("anew", "shuffled once") else itertools.cycle(list(loader) if "list" in how else loader)
     for step in range(60 if how in ("anew", "shuffled once") else 10**9):
         batch = next(batches)
         for _ in range(2):
-            model(batch + torch.randn(1) * (how == "noisy")).sum().backward()
+            model(batch + torch.randn(1) * ("noisy" in how)).sum().backward()
 """
 
 
@@ -420,7 +420,8 @@ STEPS = """
         ("list", "warning"),
         ("shuffled once", "warning"),
         ("in order", None),
-        ("noisy", None),
+        ("noisy", "error"),
+        ("noisy list", None),
     ],
 )
 def test_a_script_that_replays_its_first_epoch_is_ended_and_reported(how, severity):
@@ -521,3 +522,27 @@ def test_training_data_in_an_evaluation_with_no_telling_name_is_noted():
     result = check_script(body, "--ranks=1")
     assert result.is_clean()
     assert "The evaluation loader has some of the training data" in result.notes
+
+
+@pytest.mark.parametrize(
+    ("short", "severity"),
+    [("kept", "error"), ("itertools.cycle(few)", "warning"), ("anew()", None), ("itertools.cycle(as_many)", None)],
+)
+def test_a_loader_that_is_cycled_beside_a_longer_one_is_replayed(short, severity):
+    body = f"""
+        import itertools
+
+        def anew():
+            while True:
+                yield from few
+
+        torch.manual_seed(0)
+        model, many = torch.nn.Linear(1, 1), DataLoader(POINTS, 2, shuffle=True)
+        few, as_many = DataLoader(HELD_OUT, 4, shuffle=True), DataLoader(HELD_OUT, 1, shuffle=True)
+        kept = itertools.cycle(few) if "{short}" == "kept" else None
+        for epoch in range(3):
+            for one, other in zip({short}, many):
+                model(torch.cat([one, other])).sum().backward()
+    """
+    found = {name: each["severity"] for name, each in check_script(body, "--ranks=1").found.items()}
+    assert found == ({"repeated-epoch": severity} if severity else {})

@@ -226,6 +226,8 @@ def _part(ledger: Ledger, trace: Trace, account: Account) -> str:
     usual = ledger.epochs[0]
     if account.basis is Basis.FIRST_PASS:
         return "on the first pass through the data"
+    if ledger.contract is Contract.DRAWN and ledger.policy == "auto" and account.basis is Basis.EPOCH:
+        return "on what a single reader draws"
     size = usual.dataset_size if isinstance(usual, Samples) and ledger.contract is not Contract.DRAWN else None
     if size and account.size < size and len({len(each) for each in ledger.epochs}) == 1:
         return f"on the {account.size} of the dataset's {size} samples that the sampler keeps to"

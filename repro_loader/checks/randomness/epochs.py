@@ -60,6 +60,11 @@ _BEYOND_AN_EPOCH = Circumstance(
     condition="a script replays its first epoch, which was too long to read to its end",
     remark="That happens only if training goes on for more than one epoch.",
 )
+_WITHIN_AN_EPOCH = Circumstance(
+    "warning",
+    condition="a script replays a short loader's first pass, and starts afresh in each epoch",
+    remark="Its order and its augmentation change only with the epoch.",
+)
 _KEPT_IN_A_LIST = Circumstance(
     "warning",
     condition="a script reads a whole epoch first, and then trains on it several times",
@@ -82,7 +87,7 @@ _ITERATE_ANEW = "itertools.cycle, or a list, keeps the first pass. Iterate the l
         "Mix the epoch into the seed. Persistent workers see a new epoch only if it is in shared memory.",
         "SeededDataset",
     ),
-    circumstances=(_SHUFFLED_ONCE, _ENDLESS_ORDER, _FIXED_NOISE, _BEYOND_AN_EPOCH, _KEPT_IN_A_LIST),
+    circumstances=(_SHUFFLED_ONCE, _ENDLESS_ORDER, _FIXED_NOISE, _BEYOND_AN_EPOCH, _WITHIN_AN_EPOCH, _KEPT_IN_A_LIST),
     folds=("seed-ignored", *BY_COUNT),
     essential=True,
     probes=("loaders",),
@@ -149,7 +154,8 @@ def _replayed_by_a_script(runs: list[Trace]) -> Statements:
         if trace.of(Replayed) and (_has_shuffled_indices(trace) or any(not draw.fresh for draw in trace.draws)):
             is_a_list = all(step.time > end.time for step in trace.of(Step)[:1] for end in trace.of(EpochEnd)[:1])
             excuse = _KEPT_IN_A_LIST if is_a_list else _BEYOND_AN_EPOCH if trace.of(PassCut) else None
-            witness = ["the model gets its first inputs again, while the loader is not read"]
+            excuse = excuse or (_WITHIN_AN_EPOCH if any(len(run.epochs) > 1 for run in runs) else None)
+            witness = ["training goes on with its first batches, while the loader is not read"]
             yield Violated(_NAME, _REPLAYED, [trace], witness, fix=_ITERATE_ANEW, circumstance=excuse)
 
 

@@ -10,6 +10,7 @@ training steps.
 from __future__ import annotations
 
 import dis
+import gc
 import inspect
 import itertools
 import os
@@ -79,7 +80,7 @@ class WatchedPass:
         self.place = Place.of_caller(assigns=False)
         self.places = {self.place.stack}
         self.is_over = self.is_abandoned = self.trains = False
-        self.is_watched = True
+        self.is_watched, self.is_cycled = True, False
         self.began = time.monotonic_ns()
         self._epoch = max((each.passes for each in watcher.streams_of(self.loader)), default=0)
         self._asked = self.given = 0
@@ -122,6 +123,12 @@ class WatchedPass:
             # Persistent workers go on with the id of the pass that started them.
             if (first := vars(iterator).setdefault("first_pass", self.id)) != self.id:
                 emit(PassInherits(first, self.began))
+
+    def note_holders(self, stand_in: _Iterator) -> None:
+        """`itertools.cycle` keeps what it has read, and gives that again without asking the loader."""
+        # This looks at every object, so it is done once for a loader.
+        if self._epoch == 0 and self.given == 1 and not self._watcher.is_through:
+            self.is_cycled = any(type(each) is itertools.cycle for each in gc.get_referrers(stand_in))
 
     def next(self, iterator: Iterator[Any]) -> Any:
         if outer := getattr(_thread, "current", None):  # A wrapper began this pass ahead of its own.
@@ -255,6 +262,7 @@ class _Iterator:
         return self
 
     def __next__(self) -> Any:
+        self._pass.note_holders(self)
         return self._pass.next(self._real_iterator)
 
     def __len__(self) -> int:
