@@ -114,8 +114,10 @@ class Training:
             other for other in earlier if not (other.is_over or other.is_abandoned or other.has_given_its_length)
         ]
         self._feeding, self._has_stepped = list(dict.fromkeys([*earlier, each])), False
-        self._cycled.pop(each.loader, None)
-        self._cycled |= {each.loader: each} if each.is_cycled else {}
+        if each.is_cycled:
+            self._cycled[each.loader] = each
+        else:
+            self._cycled.pop(each.loader, None)
         if each.stream:  # The first batch of a pass is counted with its second, since it may be a peek.
             self._delivered[each.loader] = self._delivered.get(each.loader, 0) + 1 + (each.given == 2)
         if here.scenario.has(WatchCheckpoints) and not self._has_a_model:
