@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from reference_helpers import samples
+from reference_helpers import refused, samples
 from torch.utils.data import DataLoader
 
 from repro_loader.reference import DistributedSampler, ShardedStream
@@ -71,7 +71,7 @@ class Shuffled:
 @pytest.mark.parametrize("library", SHUFFLES)
 @pytest.mark.parametrize(("size", "ranks", "workers"), [(12, 1, 2), (10**5, 2, 0)])
 def test_a_shuffle_that_would_differ_between_readers_is_refused(library, size, ranks, workers):
-    with pytest.raises(ValueError, match="draws from a global generator"):
+    with refused(ValueError, "draws from a global generator"):
         next(iter(DataLoader(ShardedStream(Shuffled(library, size), ranks, 0), num_workers=workers)))
 
 
