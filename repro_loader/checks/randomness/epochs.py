@@ -229,7 +229,8 @@ def _repeated_passes(evidence: Evidence, trace: Trace) -> Statements:
     if not begin_alike(first, later) or not _is_beyond_chance(evidence, trace):
         return
     reseeded = evidence.ask(trace.scenario.plus(Reseed(when="build")))
-    if reseeded and reseeded.epochs and diff(first, Samples.of(evidence.identity, reseeded, 0).shares[0]).moved:
+    shares = Samples.of(evidence.identity, reseeded, 0).shares if reseeded and reseeded.epochs else []
+    if reseeded and shares and diff(first, shares[0]).moved:
         message = f"The stream goes through the same {counted(len(first), 'sample')} in one shuffled order, for ever."
         fix = "Shuffle for each pass, with a generator that is seeded once or with a seed that counts the passes."
         yield Violated(_NAME, message, [trace, reseeded], fix=fix, suspects=ORDER, circumstance=_ENDLESS_ORDER)
