@@ -252,8 +252,10 @@ def _in_parts(sightings: _Sightings, candidates: list[str]) -> Identity | None:
     holds more of the data, and no copies.
     """
     first, later = sightings.first, list(sightings.of(sightings.baseline))[1:]
+    if not later:
+        return None
     larger = [table for table in sightings.of(*sightings.alike) if 2 * len(table) > 3 * len(first)]
-    for path in candidates if later else ():
+    for path in candidates:
         values, again = first.rows.columns[path], _names(later[0].rows, [path])
         is_part = among(values, again).mean() > 1 - _MOST_NEW and not sightings.recurs([path], sightings.baseline)
         if is_part and any(not repeats_in(_names(table.rows, [path])) for table in larger):

@@ -60,9 +60,10 @@ def _finest(identity: Identity, trace: Trace) -> Identity:
 
     Rows of single numbers, or of one field, are more likely the tokens or channels of one sample.
     """
+    if identity.view is not View.BATCHES:
+        return identity
     rows = Table.of(trace, 0, View.ROWS).rows
-    has_records = len(rows.fields) > 1 and bool(_arrays_in(rows))
-    return Identity(View.ROWS) if identity.view is View.BATCHES and has_records else identity
+    return Identity(View.ROWS) if len(rows.fields) > 1 and _arrays_in(rows) else identity
 
 
 def _arrays_in(rows: Rows) -> list[str]:

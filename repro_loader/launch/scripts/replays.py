@@ -40,8 +40,7 @@ class Replays:
             self._calls_after_the_end += 1
             self._latest.append(_digest(inputs))
             if self._has_begun_again():
-                with in_pass(self.source.id):
-                    emit(Replayed())
+                _record(self.source)
                 self._leave()
             elif self._calls_after_the_end > _MOST_CALLS_FOR_A_BATCH * self.source.given + _MOST_FURTHER_CALLS:
                 self._leave()
@@ -50,6 +49,29 @@ class Replays:
         """One batch may come several times in a row, or in turn with a second view of it."""
         is_telling = len(set(self._first)) > 1 and self._calls > self.source.given > 1
         return is_telling and list(self._latest) == self._first
+
+
+class Cycles:
+    """Follows the passes that `itertools.cycle` holds. Under noise or beside another loader, no input comes again."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, WatchedPass] = {}  # by loader, until it begins another pass
+
+    def note_batch(self, each: WatchedPass) -> None:
+        if each.is_cycled:
+            self._held[each.loader] = each
+        else:
+            self._held.pop(each.loader, None)
+
+    def note_step(self) -> None:
+        for each in list(self._held.values()):
+            if each.trains and each.is_over:
+                _record(self._held.pop(each.loader))
+
+
+def _record(replayed: WatchedPass) -> None:
+    with in_pass(replayed.id):
+        emit(Replayed())
 
 
 def _digest(inputs: Any) -> str:

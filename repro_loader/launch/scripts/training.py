@@ -19,7 +19,6 @@ from repro_loader.history.events import (
     OptimizerStep,
     PassCut,
     PassOf,
-    Replayed,
     Seeds,
     Step,
     ToleratesUnevenRanks,
@@ -28,7 +27,7 @@ from repro_loader.launch.driving.consumer import Consumer
 from repro_loader.launch.driving.segments import Segment
 from repro_loader.launch.scripts.ending import wait_to_be_killed
 from repro_loader.launch.scripts.naming import Place
-from repro_loader.launch.scripts.replays import Replays
+from repro_loader.launch.scripts.replays import Cycles, Replays
 from repro_loader.launch.scripts.watching import WatchedPass, Watcher, new_pass_id
 from repro_loader.patching import Patches, before
 from repro_loader.recording import torch_private
@@ -88,7 +87,7 @@ class Training:
         self._steps: Counter[bool] = Counter()  # by whether they computed gradients
         self._parallelism = Parallelism()
         self._replays: Replays | None = None
-        self._cycled: dict[str, WatchedPass] = {}  # by loader, until it begins another pass
+        self._cycles = Cycles()
 
     def switch_on(self, patches: Patches) -> None:
         self._watcher.before_batch, self._watcher.after_batch = self._before_batch, self._after_batch
@@ -114,10 +113,7 @@ class Training:
             other for other in earlier if not (other.is_over or other.is_abandoned or other.has_given_its_length)
         ]
         self._feeding, self._has_stepped = list(dict.fromkeys([*earlier, each])), False
-        if each.is_cycled:
-            self._cycled[each.loader] = each
-        else:
-            self._cycled.pop(each.loader, None)
+        self._cycles.note_batch(each)
         if each.stream:  # The first batch of a pass is counted with its second, since it may be a peek.
             self._delivered[each.loader] = self._delivered.get(each.loader, 0) + 1 + (each.given == 2)
         if here.scenario.has(WatchCheckpoints) and not self._has_a_model:
@@ -131,14 +127,8 @@ class Training:
         if here.in_rank and not is_fetching():
             self._parallelism.backward_begins()
             self._note_step(backward=True)
-            self._note_cycles()
-
-    def _note_cycles(self) -> None:
-        """Beside another loader, or under noise, the model's inputs would not show the replay."""
-        for each in list(self._cycled.values()):
-            if each.trains and each.is_over and not self._watcher.has_cut:
-                with in_pass(self._cycled.pop(each.loader).id):
-                    emit(Replayed())
+            if not self._watcher.has_cut:  # Only a pass that ended by itself is replayed in the user's run.
+                self._cycles.note_step()
 
     def _note_any_work(self, frame: Any, event: str, argument: Any) -> None:
         """With no model, any call tells a batch that is worked on from one that a restarted script skips."""
